@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.25)
+project(refold VERSION 0.1.0 LANGUAGES CXX)
+
+option(REFOLD_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(REFOLD_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
+
+add_subdirectory(logging)
+add_subdirectory(core)
+add_subdirectory(cache)
+add_subdirectory(graph)
+
+add_library(refold INTERFACE)
+add_library(refold::refold ALIAS refold)
+target_link_libraries(refold INTERFACE refold_graph)
+
+if(REFOLD_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

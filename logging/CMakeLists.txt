@@ -1,0 +1,4 @@
+refold_add_library(logging)
+target_link_libraries(refold_logging
+  PUBLIC fmt::fmt Threads::Threads
+  PRIVATE spdlog::spdlog PkgConfig::refold_libmd)
