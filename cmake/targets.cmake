@@ -11,7 +11,8 @@ endfunction()
 # The library of the current folder: all of src/, with include/ as its public headers.
 function(refold_add_library folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-  add_library(refold_${folder} STATIC ${sources})
+  add_library(refold_${folder} STATIC ${sources} ${PROJECT_SOURCE_DIR}/logging/include/refold/logging/error.h)
+  set_target_properties(refold_${folder} PROPERTIES LINKER_LANGUAGE CXX)
   refold_set_options(refold_${folder})
   target_include_directories(refold_${folder}
     PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
