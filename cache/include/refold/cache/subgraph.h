@@ -1,0 +1,36 @@
+// What the dispatch cache knows of a body that a higher-order operator calls.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "refold/core/argument.h"
+
+namespace refold {
+
+class FakeMode;
+
+/// Calls of a body are cached under its id, so what `run` does must never change.
+class Subgraph {
+ public:
+  Subgraph();
+  virtual ~Subgraph() = default;
+  Subgraph(const Subgraph&) = delete;
+  Subgraph& operator=(const Subgraph&) = delete;
+
+  /// No other body in the process has or will have this id.
+  uint64_t id() const { return id_; }
+
+  /// A label for diagnostics.
+  virtual std::string_view identifier() const = 0;
+
+  /// Makes the body's calls on `mode`, which notes their effects, and returns its results.
+  virtual std::vector<Argument> run(FakeMode& mode, std::span<const Argument> inputs) const = 0;
+
+ private:
+  uint64_t id_;
+};
+
+}  // namespace refold
