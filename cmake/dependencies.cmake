@@ -1,3 +1,4 @@
+# The libraries that refold is built with. Those that it links are also in refold-config.cmake.in.
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(spdlog REQUIRED)

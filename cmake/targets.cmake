@@ -19,3 +19,10 @@ function(refold_add_library folder)
            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
     PRIVATE src)
 endfunction()
+
+# An executable in the build's bin/.
+function(refold_add_program target)
+  add_executable(${target} ${ARGN})
+  refold_set_options(${target})
+  set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endfunction()
