@@ -18,6 +18,10 @@ namespace refold {
 
 class Context;
 
+namespace detail {
+class Solver;
+}  // namespace detail
+
 /// What is declared about a symbol. The limits of `int64_t` stand for "unbounded".
 struct SymbolSpec {
   /// The value in the example input. Without one, the symbol depends on data.
@@ -26,11 +30,20 @@ struct SymbolSpec {
   int64_t max = std::numeric_limits<int64_t>::max();
 };
 
+/// A named unknown.
 struct Symbol {
   std::string name;
   /// The symbol as it was created, before any replacement.
   SymInt value;
   SymbolSpec declared;
+  /// A float, whose expression is `value.expr()`. It has neither a hint nor a range.
+  bool is_float = false;
+};
+
+/// Bounds on a size, both included.
+struct SizeRange {
+  int64_t min;
+  int64_t max;
 };
 
 /// A condition that the results so far rely on.
@@ -42,6 +55,7 @@ struct Guard {
   std::string op, source, module, stack;
 };
 
+/// The answer to a question about sizes.
 enum class Truth : uint8_t { no, yes, unknown };
 
 /// The symbolic state of one compile. Symbols are numbered from zero in each environment, so new
@@ -55,13 +69,18 @@ class ShapeEnv {
 
   Context& context() const { return context_; }
 
-  /// Throws `UsageError` if the name is taken or the hint lies outside the range.
+  /// Throws `UsageError` if the name is taken or is no identifier, or the hint lies outside the
+  /// range.
   SymInt create_symbol(std::string_view name, const SymbolSpec& spec);
-  /// New values that depend on data, named `u0`, `u1` and so on.
+  /// A float that is known only when the program runs.
+  SymFloat create_float_symbol(std::string_view name);
+  /// New values that depend on data, named `u0`, `u1` and so on. A range of one value gives that
+  /// integer, and a boolean is `u0 == 1`.
   Size create_data_dependent(int64_t min = 0, int64_t max = std::numeric_limits<int64_t>::max());
   SymBool create_data_dependent_bool();
   SymFloat create_data_dependent_float();
 
+  /// In the order in which they were made. Adding one invalidates these spans and pointers.
   std::span<const Symbol> symbols() const;
   const Symbol* find_symbol(std::string_view name) const;
   std::span<const Guard> guards() const;
@@ -71,9 +90,12 @@ class ShapeEnv {
     return value.is_symbolic() ? canonical_size(value.expr()) : Size(value.integer());
   }
   Condition condition(SymBool value);
+  /// What can be proved. Adds no guard.
   Truth ask(Condition condition);
   /// The value at the hints, unless it depends on data.
   std::optional<int64_t> hint(Size value);
+  /// Bounds that the declarations and guards prove. They may be wider than need be.
+  SizeRange range(Size value);
 
   /// The same value with replaced symbols substituted, so that ids can be compared. Origins are
   /// kept. An `Argument` must not be a list.
@@ -89,8 +111,8 @@ class ShapeEnv {
   std::string to_string(ExprId expr) const;
   std::string to_string(SymInt value) const;
 
-  /// Changes whenever a symbol is replaced or a range changes: whatever was simplified before may
-  /// now have a shorter form.
+  /// Changes whenever a guard is added or anything is undone: whatever was simplified before may
+  /// now have another form.
   uint64_t epoch() const { return epoch_; }
   /// How many values that depend on data have been created.
   uint64_t data_dependent_count() const { return data_dependent_count_; }
@@ -112,8 +134,22 @@ class ShapeEnv {
   /// that may not run. Symbols stay, and so do the guards that were settled from hints.
   void forget_asserts_since(Checkpoint checkpoint);
 
+  /// Internal.
+  detail::Solver& solver() const;
+
  private:
+  friend bool detail::decide(Condition a);
+  friend bool detail::decide_or(Condition a, bool fallback);
+  friend bool detail::expect(Condition a);
+
   Size canonical_size(ExprId expr);
+  ExprId add_symbol(std::string_view name, const SymbolSpec& spec, bool is_float);
+  std::string unused_name() const;
+  /// The answer, guarded if it comes from hints. Empty if it depends on data.
+  std::optional<bool> settle(ExprId condition);
+  void add_guard(ExprId condition, bool is_runtime_assert);
+  void assume_guards_afresh();
+  void advance_epoch();
 
   struct State;
   Context& context_;

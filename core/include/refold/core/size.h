@@ -124,6 +124,9 @@ inline Size max(Size a, Size b) {
   return detail::max(a, b);
 }
 
+/// `floor(size * factor)`, computed in doubles, as for the scale factor of an upsampling.
+Size scale_size(Size size, double factor);
+
 inline Condition operator!(Condition a) {
   return a.is_symbolic() ? detail::negate(a) : Condition(!a.boolean());
 }

@@ -1,0 +1,35 @@
+// What the declarations and guards of one environment have established. Every entry is true of all
+// the inputs that pass the guards.
+#pragma once
+
+#include <tsl/robin_map.h>
+
+#include <optional>
+#include <vector>
+
+#include "symbolic/expr_table.h"
+#include "symbolic/range.h"
+
+namespace refold::detail {
+
+struct SymbolFacts {
+  Range declared;
+  bool depends_on_data = false;
+  Range range = declared;
+  /// It holds no symbol that is itself replaced.
+  std::optional<ExprId> replacement;
+};
+
+struct Facts {
+  std::vector<SymbolFacts> symbols;
+  /// The ranges of bodies (see `Scaled`) other than symbols.
+  tsl::robin_map<ExprId, Range> ranges;
+  /// The keys of `ranges` that are sums, in the order in which they were learnt.
+  std::vector<ExprId> related;
+  /// Floor divisions that leave no remainder.
+  std::vector<ExprId> exact;
+  /// The conditions that a range cannot express. None is a negation.
+  tsl::robin_map<ExprId, bool> truths;
+};
+
+}  // namespace refold::detail
