@@ -139,7 +139,7 @@ bool expect(Condition a) {
 int64_t specialize(Size a) {
   ShapeEnv& shapes = *a.shapes();
   const auto value = shapes.hint(a);
-  if (value && decide(a == *value)) return *value;
+  if (value && refold::decide(a == *value)) return *value;
   const std::string text = shapes.to_string(shapes.solver().simplify(a.expr()));
   if (!shapes.depends_on_data(a.expr())) {
     throw ShapeError("at the example sizes, " + text +
