@@ -67,8 +67,8 @@ bool tlparse_accepts(std::string_view field, const json& value) {
 
 std::string json_string(std::string_view text) { return json_text(text); }
 
-void trace_artifact(std::string_view name, const std::function<std::string()>& contents,
-                    ArtifactEncoding encoding) {
+void trace_lazy_artifact(std::string_view name, const std::function<std::string()>& contents,
+                         ArtifactEncoding encoding) {
   trace_safely([&] { write_artifact(name, contents(), encoding); });
 }
 

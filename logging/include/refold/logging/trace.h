@@ -31,8 +31,8 @@ std::string trace_file();
 enum class ArtifactEncoding : std::uint8_t { text, json };
 
 namespace detail {
-void trace_artifact(std::string_view name, const std::function<std::string()>& contents,
-                    ArtifactEncoding encoding);
+void trace_lazy_artifact(std::string_view name, const std::function<std::string()>& contents,
+                         ArtifactEncoding encoding);
 }  // namespace detail
 
 /// Adds a file to the current compile's page, such as a graph. `contents` is called only when a
@@ -40,7 +40,7 @@ void trace_artifact(std::string_view name, const std::function<std::string()>& c
 template <std::invocable Contents>
 void trace_artifact(std::string_view name, Contents&& contents,
                     ArtifactEncoding encoding = ArtifactEncoding::text) {
-  if (trace_enabled()) detail::trace_artifact(name, std::ref(contents), encoding);
+  if (trace_enabled()) detail::trace_lazy_artifact(name, std::ref(contents), encoding);
 }
 
 namespace detail {

@@ -1,0 +1,77 @@
+// An extent is dynamic once two compiles have seen two values of it, in this run or an earlier one.
+#include "compile/dynamic_sizes.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "compile/extents.h"
+#include "refold/logging/channel.h"
+
+namespace refold::detail {
+
+DynamicSizes::DynamicSizes(const StackFrame& function, const CompileOptions& options)
+    : automatic_(options.automatic_dynamic),
+      marked_(options.dynamic_sizes),
+      key_(printable(options.profile_key.empty() ? function.file + ':' + function.name
+                                                 : options.profile_key)) {
+  const char* variable = std::getenv("REFOLD_JOB_ID");
+  job_id_ = options.job_id.value_or(variable != nullptr ? variable : "");
+  if (automatic_ && !job_id_.empty()) {
+    store_ = options.profile_store ? options.profile_store : directory_profile_store();
+  }
+}
+
+std::set<std::string> DynamicSizes::choose(const CallInputs& call) {
+  if (!automatic_) return marked_;
+  use_store([&] { stored_ = store_->load(job_id_).dynamic_sizes[key_]; });
+  std::set<std::string> dynamic = changed_in(call);
+  for (const auto* more : {&marked_, &learnt_, &stored_})
+    dynamic.insert(more->begin(), more->end());
+  return dynamic;
+}
+
+void DynamicSizes::remember(const CallInputs& call) {
+  if (!automatic_) return;
+  learnt_.merge(changed_in(call));
+  for (size_t index = 0; index < call.inputs.size(); ++index) {
+    const CallInput& input = call.inputs[index];
+    for (const Extent& extent : extents_of(input, index)) {
+      first_values_.emplace(std::pair(extent.source, input.meta.sizes.size()), extent.value);
+    }
+  }
+  if (!std::ranges::includes(stored_, learnt_)) {
+    use_store([&] { store_->merge(job_id_, {.dynamic_sizes = {{key_, learnt_}}}); });
+  }
+}
+
+std::set<std::string> DynamicSizes::changed_in(const CallInputs& call) const {
+  std::set<std::string> changed;
+  for (size_t index = 0; index < call.inputs.size(); ++index) {
+    const CallInput& input = call.inputs[index];
+    for (const Extent& extent : extents_of(input, index)) {
+      const auto first = first_values_.find({extent.source, input.meta.sizes.size()});
+      if (first != first_values_.end() && first->second != extent.value &&
+          !extent.spans_dimension) {
+        changed.insert(extent.source);
+      }
+    }
+  }
+  return changed;
+}
+
+void DynamicSizes::use_store(const std::function<void()>& step) {
+  if (!store_) return;
+  try {
+    const Phase phase("profile");
+    step();
+  } catch (const std::exception& error) {
+    if (std::exchange(warned_, true)) return;
+    warn(fmt::format("compiling {} without the profile of job '{}': {}", key_, job_id_,
+                     error.what()));
+  }
+}
+
+}  // namespace refold::detail
