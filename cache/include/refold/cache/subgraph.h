@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "refold/core/argument.h"
+#include "refold/core/operator.h"
 
 namespace refold {
 
@@ -32,5 +32,25 @@ class Subgraph {
  private:
   uint64_t id_;
 };
+
+namespace detail {
+/// Adds the effects of a body's calls up to those of one call of the body.
+class BodyEffects {
+ public:
+  void add(Effects effects) {
+    if (has(effects, Effects::opens_scope)) ++open_scopes_;
+    if (has(effects, Effects::closes_scope) && --open_scopes_ < 0) effects_ |= Effects::unknown;
+    for (const Effects lasting : {Effects::random, Effects::ordered, Effects::unknown}) {
+      if (has(effects, lasting)) effects_ |= lasting;
+    }
+  }
+  /// A scope that the body holds whole is no effect of its call, and half of one may do anything.
+  Effects total() const { return open_scopes_ == 0 ? effects_ : effects_ | Effects::unknown; }
+
+ private:
+  Effects effects_ = Effects::none;
+  int open_scopes_ = 0;
+};
+}  // namespace detail
 
 }  // namespace refold

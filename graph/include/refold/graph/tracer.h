@@ -1,0 +1,127 @@
+// Recording a front end's calls as a program, with one body for equal marked regions.
+#pragma once
+
+#include <concepts>
+#include <functional>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "refold/graph/subgraph_table.h"
+
+namespace refold {
+
+namespace detail {
+class Trace;
+}  // namespace detail
+
+/// A traced tensor or scalar. It can be used until the region that made it ends.
+class Value {
+ public:
+  /// None.
+  Value() = default;
+
+  /// The tensor or scalar as it was when the value was made.
+  const Argument& fake() const { return fake_; }
+  /// Throws `UsageError` if the value is not a tensor.
+  FakeTensor tensor() const;
+
+ private:
+  friend class detail::Trace;
+
+  Argument fake_;
+  // Zero for a value that no graph defines.
+  uint64_t graph_ = 0;
+  ValueId id_{};
+};
+
+/// An argument of a traced call: a `Value`, whatever makes an `Argument`, or a list in braces.
+/// A tensor or a symbolic scalar that is not a `Value` is lifted to an operand of its region.
+class TracedArgument {
+ public:
+  TracedArgument(const Value& value) : value_(value) {}
+  template <class T>
+    requires std::constructible_from<Argument, const T&>
+  TracedArgument(const T& argument) : TracedArgument(from(Argument(argument))) {}
+  TracedArgument(std::initializer_list<TracedArgument> items) : items_(items), is_list_(true) {}
+  template <class T>
+  TracedArgument(const std::vector<T>& items)
+      : items_(items.begin(), items.end()), is_list_(true) {}
+
+ private:
+  friend class detail::Trace;
+
+  static TracedArgument from(const Argument& argument);
+
+  Value value_;
+  std::vector<TracedArgument> items_;
+  bool is_list_ = false;
+};
+
+/// An argument of a traced call that is given by name.
+struct TracedKeyword {
+  std::string_view name;
+  TracedArgument value;
+};
+
+/// Each call runs on the mode, under its current settings and location, and becomes a node.
+/// A call or region that throws leaves the trace as it was.
+class Tracer {
+ public:
+  using Arguments = std::vector<TracedArgument>;
+  using Keywords = std::vector<TracedKeyword>;
+
+  /// The mode must outlive the tracer and its program.
+  explicit Tracer(FakeMode& mode);
+  ~Tracer();
+
+  FakeMode& mode() const;
+
+  /// An input of the program, with a tensor or a scalar as its example. Throws `UsageError` if the
+  /// name is empty or taken.
+  Value input(std::string_view name, const Argument& example);
+  /// A contiguous tensor input.
+  Value input(std::string_view name, std::initializer_list<SymInt> sizes, DType dtype,
+              bool requires_grad = false);
+
+  /// For an operator with one result, or with none. Throws `UsageError` if it has more.
+  Value call(OpId op, const Arguments& arguments, const Keywords& keywords = {});
+  Value call(std::string_view op, const Arguments& arguments, const Keywords& keywords = {});
+  /// For an operator with any number of results; returned lists are flattened.
+  std::vector<Value> call_multi(OpId op, const Arguments& arguments, const Keywords& keywords = {});
+  std::vector<Value> call_multi(std::string_view op, const Arguments& arguments,
+                                const Keywords& keywords = {});
+
+  /// Traces `body(tracer, inputs)` and records one `invoke_subgraph` call of it. The body is traced
+  /// each time, and shared only if it equals an earlier one; `function` just labels it. It returns a
+  /// `Value` or a `std::vector<Value>`, and so does this. Values that it captures become operands.
+  template <class Body>
+  auto region(std::string_view function, const std::vector<Value>& operands, Body&& body) {
+    using Inputs = std::span<const Value>;
+    if constexpr (std::same_as<std::decay_t<std::invoke_result_t<Body, Tracer&, Inputs>>, Value>) {
+      return trace_region(function, operands, [&](Inputs inputs) {
+               return std::vector<Value>{body(*this, inputs)};
+             }).front();
+    } else {
+      return trace_region(function, operands, [&](Inputs inputs) { return body(*this, inputs); });
+    }
+  }
+
+  /// The distinct bodies so far.
+  const SubgraphTable& bodies() const;
+
+  /// Ends the trace. Only `bodies` and `mode` may be used afterwards.
+  Program finish(const std::vector<Value>& outputs);
+
+ private:
+  using RegionBody = std::function<std::vector<Value>(std::span<const Value>)>;
+  std::vector<Value> trace_region(std::string_view function, std::span<const Value> operands,
+                                  const RegionBody& body);
+
+  std::unique_ptr<detail::Trace> trace_;
+};
+
+}  // namespace refold
