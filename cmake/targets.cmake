@@ -6,13 +6,15 @@ function(refold_set_options target)
   set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
     -fno-semantic-interposition $<$<BOOL:${REFOLD_WERROR}>:-Werror>)
+  # g++ 12 gives these for correct uses of std::optional and std::string.
+  target_compile_options(${target} PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-restrict>)
 endfunction()
 
 # The library of the current folder: all of src/, with include/ as its public headers.
 function(refold_add_library folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-  add_library(refold_${folder} STATIC ${sources} ${PROJECT_SOURCE_DIR}/logging/include/refold/logging/error.h)
-  set_target_properties(refold_${folder} PROPERTIES LINKER_LANGUAGE CXX)
+  add_library(refold_${folder} STATIC ${sources})
   refold_set_options(refold_${folder})
   target_include_directories(refold_${folder}
     PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>

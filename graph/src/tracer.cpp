@@ -96,8 +96,8 @@ class Trace {
       set_outputs(outputs);
       written = inputs_written(inner);
       call = {results, written, effects_of(inner.facts)};
-      installed = bodies_.install(function, std::move(inner.graph), std::move(inner.facts),
-                                  inner.settings);
+      installed =
+          bodies_.install(function, std::move(inner.graph), std::move(inner.facts), inner.settings);
     } catch (...) {
       open_.resize(depth);
       mode_.shapes().forget_asserts_since(before);

@@ -96,15 +96,16 @@ class Tracer {
                                 const Keywords& keywords = {});
 
   /// Traces `body(tracer, inputs)` and records one `invoke_subgraph` call of it. The body is traced
-  /// each time, and shared only if it equals an earlier one; `function` just labels it. It returns a
-  /// `Value` or a `std::vector<Value>`, and so does this. Values that it captures become operands.
+  /// each time, and shared only if it equals an earlier one; `function` just labels it. It returns
+  /// a `Value` or a `std::vector<Value>`, and so does this. Values that it captures become
+  /// operands.
   template <class Body>
   auto region(std::string_view function, const std::vector<Value>& operands, Body&& body) {
     using Inputs = std::span<const Value>;
     if constexpr (std::same_as<std::decay_t<std::invoke_result_t<Body, Tracer&, Inputs>>, Value>) {
-      return trace_region(function, operands, [&](Inputs inputs) {
-               return std::vector<Value>{body(*this, inputs)};
-             }).front();
+      return trace_region(function, operands,
+                          [&](Inputs inputs) { return std::vector<Value>{body(*this, inputs)}; })
+          .front();
     } else {
       return trace_region(function, operands, [&](Inputs inputs) { return body(*this, inputs); });
     }
