@@ -60,6 +60,8 @@ struct Call {
   std::span<const Argument> arguments;
   const RuleEnvironment& environment;
   Outcome& outcome;
+  /// The `ShapeEnv::epoch` when the call began.
+  uint64_t epoch;
   Device device;
   /// Whether new floating-point tensors require a gradient.
   bool records_grad = false;

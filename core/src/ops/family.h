@@ -8,6 +8,10 @@
 
 #include "refold/core/registry.h"
 
+namespace refold::detail {
+class OperatorTable;
+}  // namespace refold::detail
+
 namespace refold::ops {
 
 using TensorPair = std::array<Tensor, 2>;
@@ -27,6 +31,8 @@ enum class Also : uint8_t {
 /// a literal. A name is in `aten` unless it has a namespace: `_operator::add(...)`.
 class Registry {
  public:
+  explicit Registry(detail::OperatorTable& table) : table_(table) {}
+
   void add(const char* schema, Rule rule, Traits traits = Traits::none, Also also = Also::none);
   void add(const char* schema, Rule rule, Also also);
   /// Operators that share a signature, such as `{"sin", "cos"}` and `"(Tensor self) -> Tensor"`.
@@ -35,6 +41,9 @@ class Registry {
   void add(std::initializer_list<const char*> names, const char* signature, Rule rule, Also also);
   /// An operator that `FakeMode` runs itself.
   void add(const char* schema, HigherOrder kind);
+
+ private:
+  detail::OperatorTable& table_;
 };
 
 void add_builtin_operators(Registry& registry);

@@ -23,6 +23,10 @@ Sizes contiguous_strides(List<Size> sizes);
 bool is_contiguous(const Tensor& tensor, MemoryFormat format = MemoryFormat::contiguous_format);
 /// Whether the elements fill a block of memory exactly once, in any order.
 bool is_dense(const Tensor& tensor);
+/// As those two, but they add no guard: false means "false or unknown".
+bool is_known_contiguous(const Tensor& tensor,
+                         MemoryFormat format = MemoryFormat::contiguous_format);
+bool is_known_dense(const Tensor& tensor);
 /// Whether a dimension is expanded, so that several elements certainly share memory.
 bool has_internal_overlap(const Tensor& tensor);
 /// As `Tensor::suggest_memory_format`: channels-last if the strides are in that order.

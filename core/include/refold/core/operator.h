@@ -42,6 +42,7 @@ struct Parameter {
   bool keyword_only = false;
   /// Marked `(a!)`.
   bool written = false;
+  bool has_default = false;
 };
 
 struct Return {
@@ -55,7 +56,7 @@ struct Schema {
   /// Such as `aten.add.Tensor`. The overload `.default` is left out: `aten.relu`.
   std::string name;
   std::vector<Parameter> parameters;
-  /// One for each parameter; those before `required` mean nothing.
+  /// One for each parameter; none for a parameter that has no default.
   std::vector<Argument> defaults;
   /// One past the last parameter that has no default.
   size_t required = 0;

@@ -1,0 +1,71 @@
+"""Each folder uses only the folders above it in the design, and only their public headers."""
+
+import re
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+LAYERS = ["logging", "core", "cache", "graph", "tools", "python"]
+# The first folder of a library's headers, and the layers that may use it.
+CONFINED = {
+    "spdlog": {"logging"},
+    "Eigen": {"core"},
+    "simdjson.h": {"graph"},
+    "zip.h": {"graph"},
+    "CLI": {"tools"},
+    "torch": set(),
+    "ATen": set(),
+    "c10": set(),
+}
+INCLUDE = re.compile(r'^\s*#\s*include\s*([<"])([^>"]+)', re.MULTILINE)
+
+
+def violation(file, bracket, header):
+    """Why `file`, a path from the root, may not include `header`; None if it may."""
+    is_test = file.parts[0] == "tests"
+    layer = file.parts[1] if is_test else file.parts[0]
+    first, *rest = header.split("/")
+    if ".." in header.split("/"):
+        return "leaves its folder"
+    if first == "refold":
+        if layer in LAYERS and rest[0] not in LAYERS[: LAYERS.index(layer) + 1]:
+            return f"{layer}/ may not use {rest[0]}/"
+    elif file.parts[1] == "include":
+        is_standard = bracket == "<" and re.fullmatch(r"[a-z_]+", header)
+        if not is_standard and first != "fmt":
+            return "a public header may use only refold's public headers, fmt and the standard's"
+    elif layer in LAYERS and not is_test and layer not in CONFINED.get(first, LAYERS):
+        return f"{layer}/ may not use {first}"
+    return None
+
+
+class Layering(unittest.TestCase):
+    def test_the_tree_follows_the_design(self):
+        folders = [*LAYERS, "examples", *(f"tests/{layer}" for layer in LAYERS)]
+        files = [
+            path.relative_to(ROOT)
+            for folder in folders
+            for path in (ROOT / folder).rglob("*")
+            if path.suffix in (".h", ".cpp")
+        ]
+        self.assertIn(Path("cache/include/refold/cache/fake_mode.h"), files)
+        found = [
+            f"{file}: {header}: {reason}"
+            for file in files
+            for bracket, header in INCLUDE.findall((ROOT / file).read_text())
+            if (reason := violation(file, bracket, header))
+        ]
+        self.assertEqual(found, [])
+
+    def test_violations_are_noticed(self):
+        for file, bracket, header in [
+            ("cache/src/a.cpp", '"', "refold/graph/graph.h"),
+            ("tests/core/a.cpp", '"', "refold/cache/fake_mode.h"),
+            ("graph/src/a.cpp", '"', "../../core/src/call.h"),
+            ("core/include/refold/core/a.h", "<", "Eigen/Core"),
+            ("core/include/refold/core/a.h", '"', "call.h"),
+            ("core/src/a.cpp", "<", "spdlog/spdlog.h"),
+            ("graph/src/a.cpp", "<", "torch/torch.h"),
+        ]:
+            with self.subTest(file=file, header=header):
+                self.assertIsNotNone(violation(Path(file), bracket, header))
