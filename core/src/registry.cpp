@@ -248,6 +248,12 @@ void ops::Registry::add(std::initializer_list<const char*> names, const char* si
   add(names, signature, rule, Traits::none, also);
 }
 
+void ops::Registry::add_with_in_place(const std::string& name, const std::string& in_place_name,
+                                      const char* signature, Rule rule) {
+  table_.add_lazily({"aten." + name, signature, rule});
+  table_.add_lazily({"aten." + in_place_name, signature, rule, Traits::none, Form::in_place});
+}
+
 void ops::Registry::add(const char* schema, HigherOrder kind) {
   const auto [name, signature] = split_schema(schema);
   add_built_in(table_, name, {.signature = signature, .higher_order = kind}, Also::none);

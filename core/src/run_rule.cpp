@@ -66,7 +66,10 @@ void run_rule(const Operator& op, std::span<const Argument> arguments,
     }
     op.rule->rule(rule);
     record_marked_writes(rule);
-    environment.constants.evaluate(op, arguments, environment.shapes, outcome);
+    if (environment.settings.evaluate_constants) {
+      environment.constants.evaluate(op, arguments, environment.shapes, outcome);
+    }
+    for (const StorageId storage : outcome.written) environment.constants.drop(storage);
   } catch (const DataDependentError& failure) {
     rethrow_for(op, failure);
   } catch (const ShapeError& failure) {

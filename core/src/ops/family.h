@@ -4,6 +4,7 @@
 #include <array>
 #include <initializer_list>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "refold/core/registry.h"
@@ -11,6 +12,10 @@
 namespace refold::detail {
 class OperatorTable;
 }  // namespace refold::detail
+
+/// The keyword arguments that every factory takes.
+#define REFOLD_TENSOR_OPTIONS \
+  "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
 
 namespace refold::ops {
 
@@ -39,6 +44,9 @@ class Registry {
   void add(std::initializer_list<const char*> names, const char* signature, Rule rule,
            Traits traits = Traits::none, Also also = Also::none);
   void add(std::initializer_list<const char*> names, const char* signature, Rule rule, Also also);
+  /// For an in-place form with an irregular name, such as `pow_.Scalar`.
+  void add_with_in_place(const std::string& name, const std::string& in_place_name,
+                         const char* signature, Rule rule);
   /// An operator that `FakeMode` runs itself.
   void add(const char* schema, HigherOrder kind);
 

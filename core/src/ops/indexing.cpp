@@ -6,6 +6,7 @@
 #include "ops/indexing.h"
 
 #include "ops/broadcast.h"
+#include "ops/data_dependent.h"
 #include "ops/family.h"
 #include "ops/strides.h"
 
@@ -86,9 +87,7 @@ Tensor index_by_tensors(RuleContext& rule, const Tensor& self, IndexList indices
   Selection selection = select_by_indices(rule, self, indices);
   Tensor& source = selection.source;
   if (selection.counted_dim >= 0) {
-    const Size most = selection.most_counted;
-    source.sizes[selection.counted_dim] =
-        size_from_data(rule, 0, most.is_symbolic() ? unbounded_size : most.integer());
+    source.sizes[selection.counted_dim] = size_from_data(rule, selection.most_counted);
   }
   // The kernel walks the source and the indices together, so all their strides order the result.
   Tensors aligned;

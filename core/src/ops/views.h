@@ -24,6 +24,9 @@ Tensor slice(RuleContext& rule, const Tensor& self, int64_t dim, std::optional<S
              std::optional<Size> end, Size step);
 Tensor narrow(RuleContext& rule, const Tensor& self, int64_t dim, Size start, Size length);
 
+/// Pieces of `split_size` along `dim`; the last may be shorter.
+Tensors split(RuleContext& rule, const Tensor& self, Size split_size, int64_t dim);
+
 Tensor view(RuleContext& rule, const Tensor& self, List<Size> sizes);
 /// A view if the strides allow one, and a contiguous copy otherwise.
 Tensor reshape(RuleContext& rule, const Tensor& self, List<Size> sizes);

@@ -1,0 +1,56 @@
+// Inverses, solvers and determinants. LAPACK leaves its matrices in column-major order.
+#include "ops/broadcast.h"
+#include "ops/family.h"
+#include "ops/promotion.h"
+#include "ops/views.h"
+
+namespace refold::ops {
+namespace {
+
+List<Size> batch_of_square(RuleContext& rule, const Tensor& matrices) {
+  rule.require_rank(matrices, 2, INT64_MAX);
+  require_inexact(rule, matrices);
+  rule.require_equal(matrices.size(-2), matrices.size(-1), "expected square matrices, but got {}", matrices);
+  return matrices.sizes.drop_last(2);
+}
+
+Tensor column_major(RuleContext& rule, List<Size> batch, Size rows, Size columns, DType dtype) {
+  Sizes sizes(batch);
+  sizes.append({columns, rows});
+  return transpose(rule, rule.contiguous(sizes, dtype), -2, -1);
+}
+
+Tensor factor(RuleContext& rule, const Tensor& self) {
+  return column_major(rule, batch_of_square(rule, self), self.size(-1), self.size(-1), self.dtype);
+}
+
+TensorPair factor_with_status(RuleContext& rule, const Tensor& self) {
+  return {factor(rule, self), rule.contiguous(self.sizes.drop_last(2), DType::int32)};
+}
+
+Tensor determinant(RuleContext& rule, const Tensor& self) {
+  return rule.contiguous(batch_of_square(rule, self), self.dtype);
+}
+
+Tensor solve_with_factor(RuleContext& rule, const Tensor& right, const Tensor& matrices) {
+  const List<Size> batch = batch_of_square(rule, matrices);
+  rule.require_rank(right, 2, INT64_MAX);
+  rule.require_equal(right.size(-2), matrices.size(-1), "cannot solve {} for {}", matrices, right);
+  return column_major(rule, broadcast(rule, batch, right.sizes.drop_last(2)), right.size(-2), right.size(-1), rule.same_dtype(right, matrices));
+}
+
+}  // namespace
+
+void add_linalg(Registry& registry) {
+  registry.add("inverse(Tensor self) -> Tensor", factor);
+  registry.add("linalg_inv(Tensor A) -> Tensor", factor);
+  registry.add("linalg_inv_ex(Tensor A, *, bool check_errors=False) -> (Tensor, Tensor)", factor_with_status);
+  registry.add("linalg_cholesky(Tensor self, *, bool upper=False) -> Tensor", factor);
+  registry.add("linalg_cholesky_ex(Tensor self, *, bool upper=False, bool check_errors=False) -> (Tensor, Tensor)", factor_with_status);
+  registry.add("cholesky_inverse(Tensor self, bool upper=False) -> Tensor", factor);
+  registry.add("cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor", solve_with_factor);
+  registry.add("linalg_det(Tensor A) -> Tensor", determinant);
+  registry.add({"det", "logdet"}, "(Tensor self) -> Tensor", determinant);
+}
+
+}  // namespace refold::ops

@@ -1,0 +1,35 @@
+#include "ops/options.h"
+
+#include "call.h"
+#include "devices.h"
+
+namespace refold::ops {
+
+Argument argument_named(RuleContext& rule, std::string_view name) {
+  const std::optional<size_t> position = rule.call().op.schema.find_parameter(name);
+  return position ? rule.arguments()[*position] : Argument();
+}
+
+std::optional<DType> dtype_option(RuleContext& rule) {
+  const Argument dtype = argument_named(rule, "dtype");
+  return dtype.is_none() ? std::nullopt : std::optional(dtype.dtype());
+}
+
+MemoryFormat format_option(RuleContext& rule) {
+  const Argument format = argument_named(rule, "memory_format");
+  return format.is_none() ? MemoryFormat::preserve_format : format.memory_format();
+}
+
+Tensor with_options(RuleContext& rule, Tensor tensor) {
+  const Argument layout = argument_named(rule, "layout");
+  if (!layout.is_none() && layout.layout() != Layout::strided) {
+    rule.unsupported("the rule covers strided tensors, and not the layout {}", layout);
+  }
+  const Argument device = argument_named(rule, "device");
+  if (!device.is_none()) {
+    tensor.device = detail::resolved(device.kind() == ArgumentKind::string ? *parse_device(device.text()) : device.device());
+  }
+  return tensor;
+}
+
+}  // namespace refold::ops
