@@ -129,13 +129,13 @@ Size argument_as(Call& call, const Argument& value) {
 
 template <>
 int64_t argument_as(Call& call, const Argument& value) {
-  return specialize(argument_as<Size>(call, value));
+  return refold::specialize(argument_as<Size>(call, value));
 }
 
 template <>
 bool argument_as(Call& call, const Argument& value) {
   return value.kind() == ArgumentKind::sym_bool
-             ? decide(call.environment.shapes.condition(value.sym_bool()))
+             ? refold::decide(call.environment.shapes.condition(value.sym_bool()))
              : value.boolean();
 }
 
@@ -160,7 +160,7 @@ List<T> argument_as_list(Call& call, size_t position) {
   for (size_t i = 0; i < count; ++i) {
     std::construct_at(items + i, argument_as<T>(call, value.is_list() ? value.items()[i] : value));
   }
-  return {items, static_cast<int64_t>(count)};
+  return List<T>(items, static_cast<int64_t>(count));
 }
 
 }  // namespace

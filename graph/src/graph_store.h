@@ -38,6 +38,8 @@ class GraphStore {
 
   FakeMode& mode() const { return mode_; }
   GraphId add(Graph graph);
+  /// How many levels of bodies lie below `graph`. Throws `LimitError` if they are too many.
+  size_t nesting_of(const Graph& graph) const;
   /// Throws `UsageError` for an id of another store.
   const StoredGraph& at(GraphId id) const;
   size_t size() const { return graphs_.size(); }

@@ -19,7 +19,7 @@ std::array<const char*, 3> field_addresses(const Location& location) {
 
 }  // namespace
 
-GraphId GraphStore::add(Graph graph) {
+size_t GraphStore::nesting_of(const Graph& graph) const {
   size_t nesting = 0;
   for (const Node& node : graph.nodes()) {
     for (const Operand operand : graph.operands(node)) {
@@ -31,6 +31,11 @@ GraphId GraphStore::add(Graph graph) {
     throw LimitError(
         fmt::format("bodies are nested deeper than the limit of {}", Program::max_nesting));
   }
+  return nesting;
+}
+
+GraphId GraphStore::add(Graph graph) {
+  const size_t nesting = nesting_of(graph);
   graphs_.emplace_back(*this, std::move(graph), nesting);
   return GraphId{static_cast<uint32_t>(graphs_.size() - 1)};
 }

@@ -96,8 +96,9 @@ class Trace {
       set_outputs(outputs);
       written = inputs_written(inner);
       call = {results, written, effects_of(inner.facts)};
-      installed =
-          bodies_.install(function, std::move(inner.graph), std::move(inner.facts), inner.settings);
+      std::vector<Argument> examples;
+      for (const ValueId input : inner.graph.inputs()) examples.push_back(inner.facts.value(input));
+      installed = bodies_.install(function, std::move(inner.graph), examples, inner.settings);
     } catch (...) {
       open_.resize(depth);
       mode_.shapes().forget_asserts_since(before);

@@ -74,6 +74,11 @@ Settings with_autocast(Settings settings, LeadingArguments& arguments) {
   return settings;
 }
 
+Settings take_settings(const Operator& op, LeadingArguments& arguments, Settings settings) {
+  if (op.higher_order == HigherOrder::set_grad_enabled) settings.grad_enabled = arguments.flag("enabled");
+  return op.higher_order == HigherOrder::autocast ? with_autocast(settings, arguments) : settings;
+}
+
 std::vector<Argument> run_with_token(FakeMode& mode, LeadingArguments& arguments) {
   const FakeTensor token = arguments.take(ArgumentKind::tensor, "the token", "a tensor").tensor();
   const OpId op = get_operator(arguments.text("the operator"));
@@ -92,7 +97,6 @@ std::vector<Argument> run_higher_order(FakeMode& mode, const Operator& op,
     return body.run(mode, inputs);
   };
   LeadingArguments arguments(op, all_arguments);
-  Settings settings = mode.settings();
   switch (op.higher_order) {
     case HigherOrder::cond: {
       const Argument& predicate = arguments.take("the predicate");
@@ -111,11 +115,9 @@ std::vector<Argument> run_higher_order(FakeMode& mode, const Operator& op,
       return run_while_loop(mode, run, condition, body, carried, additional);
     }
     case HigherOrder::with_effects: return run_with_token(mode, arguments);
-    case HigherOrder::set_grad_enabled: settings.grad_enabled = arguments.flag("enabled"); break;
-    case HigherOrder::autocast: settings = with_autocast(settings, arguments); break;
-    case HigherOrder::invoke_subgraph:
-    case HigherOrder::no: break;
+    default: break;
   }
+  const Settings settings = take_settings(op, arguments, mode.settings());
   const Subgraph& body = arguments.body("the body");
   const SettingsScope scope(mode, settings);
   return run(body, arguments.rest());
@@ -125,6 +127,11 @@ std::vector<Argument> run_higher_order(FakeMode& mode, const Operator& op,
 constexpr size_t max_body_depth = 128;
 
 }  // namespace
+
+Settings settings_in_body(const Operator& op, std::span<const Argument> leading, Settings outer) {
+  LeadingArguments arguments(op, leading);
+  return take_settings(op, arguments, outer);
+}
 
 std::optional<Verdict> Dispatcher::run_bodies(const Operator& op,
                                               std::span<const Argument> arguments,

@@ -108,7 +108,7 @@ void ConstantStore::evaluate(const Operator& op, std::span<const Argument> argum
     const StorageId storage = leaf.tensor().storage;
     is_new_from_constants = is_new_from_constants && holds(storage) && storage != result.storage;
   });
-  const Evaluator evaluator = is_new_from_constants ? find_evaluator(op) : nullptr;
+  const ConstantRule evaluator = is_new_from_constants ? find_constant_rule(op) : nullptr;
   const std::optional<StaticLayout> layout = evaluator ? tracked_layout(result.meta, shapes) : std::nullopt;
   if (!layout) return;
 

@@ -277,9 +277,9 @@ Result joined(const ConstantCall& call) {
   return elements;
 }
 
-std::map<std::string_view, Evaluator> evaluators_by_name() {
+std::map<std::string_view, ConstantRule> evaluators_by_name() {
   using enum Binary;
-  const std::pair<std::string_view, Evaluator> families[] = {
+  const std::pair<std::string_view, ConstantRule> families[] = {
       {"add.Tensor add.Scalar", binary<add>}, {"sub.Tensor sub.Scalar", binary<sub>},
       {"mul.Tensor mul.Scalar", binary<mul>}, {"div.Tensor div.Scalar", binary<div>},
       {"floor_divide floor_divide.Scalar", binary<floor_div>},
@@ -298,7 +298,7 @@ std::map<std::string_view, Evaluator> evaluators_by_name() {
       {"arange arange.start arange.start_step", counted},
       {"clone contiguous reshape lift_fresh_copy _to_copy to.dtype to.device to.dtype_layout", copied},
       {"cat stack", joined}};
-  std::map<std::string_view, Evaluator> table;
+  std::map<std::string_view, ConstantRule> table;
   for (auto [names, evaluator] : families) {
     while (!names.empty()) {
       const size_t length = std::min(names.find(' '), names.size());
@@ -350,7 +350,7 @@ std::optional<Elements> gathered(const Elements& storage, std::span<const int64_
   return elements;
 }
 
-Evaluator find_evaluator(const Operator& op) {
+ConstantRule find_constant_rule(const Operator& op) {
   static const auto* const table = new std::map(evaluators_by_name());
   constexpr std::string_view prefix = "aten.";
   if (!op.name().starts_with(prefix)) return nullptr;

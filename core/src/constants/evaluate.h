@@ -39,9 +39,9 @@ struct ConstantCall {
   ShapeEnv& shapes;
 };
 
-using Evaluator = std::optional<Elements> (*)(const ConstantCall&);
+using ConstantRule = std::optional<Elements> (*)(const ConstantCall&);
 
 /// Null for an operator that is not evaluated.
-Evaluator find_evaluator(const Operator& op);
+ConstantRule find_constant_rule(const Operator& op);
 
 }  // namespace refold::detail

@@ -1,4 +1,5 @@
 // Looking up rows of a table: embedding, embedding bags, one_hot and their gradients.
+#include "ops/data_dependent.h"
 #include "ops/family.h"
 #include "ops/indexing.h"
 #include "ops/promotion.h"
@@ -137,7 +138,7 @@ Tensor one_hot(RuleContext& rule, const Tensor& self, Size classes) {
   require_dtype(rule, self, DType::int64);
   if (known(classes == -1)) {
     rule.require(!is_empty(self), "cannot infer the number of classes from the empty {}", self);
-    classes = size_from_data(rule, 1, unbounded_size);
+    classes = size_from_data(rule, std::nullopt);
   }
   rule.require(classes > 0, "num_classes must be positive or -1, got {}", classes);
   Sizes sizes = self.sizes;

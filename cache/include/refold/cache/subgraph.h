@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "refold/core/operator.h"
+#include "refold/core/settings.h"
 
 namespace refold {
 
@@ -34,6 +35,9 @@ class Subgraph {
 };
 
 namespace detail {
+/// The settings that the bodies of a higher-order call run under, given the arguments before them.
+Settings settings_in_body(const Operator& op, std::span<const Argument> leading, Settings outer);
+
 /// Adds the effects of a body's calls up to those of one call of the body.
 class BodyEffects {
  public:

@@ -17,7 +17,7 @@ namespace refold {
 struct RegionCall {
   /// Consecutive nodes, those of nested calls included.
   std::vector<Tag> nodes;
-  /// The values from outside that they use, then any that are passed only for a symbol they carry.
+  /// The values from outside that they use, in the order of first use.
   std::vector<Tag> operands;
   /// The values that they define and that this copy or another needs outside.
   std::vector<Tag> results;
@@ -43,7 +43,7 @@ class GraphBuilder {
   struct NewValue {
     /// A tensor of the builder's mode; those with equal storage ids alias, so a view is
     /// `FakeTensor{meta, base.storage}`. Or a scalar, symbolic or not. Or, for anything else, none
-    /// or bytes that describe it. Only tensors and integers cross a region's boundary.
+    /// or bytes that describe it. Only tensors and integers enter a region, and only tensors leave it.
     Argument value;
     Tag tag = no_tag;
     /// A label, which need not be unique.
@@ -64,8 +64,6 @@ class GraphBuilder {
     /// `unknown` keeps the node out of every region. Scopes nest, and a region holds one whole, or
     /// lies inside it or outside it. Copies in scopes that were opened differently stay apart.
     Effects effects = Effects::none;
-    /// With `opens_scope`: no region may lie inside this scope, as for vmap.
-    bool seals_scope = false;
     /// It changes the sizes or strides of its first argument in place.
     bool changes_metadata = false;
     Tag tag = no_tag;

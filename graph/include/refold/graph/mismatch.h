@@ -87,8 +87,6 @@ enum class RefusalReason : uint8_t {
   result_aliases_input,
   /// Its result is needed outside, and shares storage with another such result.
   results_alias,
-  /// Its result would leave the region and then be written in place.
-  result_written_later,
   /// The region would hold part of a scope.
   splits_scope,
   /// Its operator has no schema, and was not declared pure.
@@ -99,7 +97,7 @@ enum class RefusalReason : uint8_t {
   data_dependent,
   /// It touches a tensor whose sizes or strides are changed in place.
   changes_metadata,
-  /// A value that is neither a tensor nor an integer would cross the boundary.
+  /// A value would cross the boundary that is not a tensor or an integer operand.
   unsupported_value,
   /// Nothing would use the call's results, so a compiler could drop it.
   no_results,

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "refold/graph/mismatch.h"
-#include "refold/graph/propagate.h"
+#include "refold/graph/program.h"
 
 namespace refold {
 
@@ -27,10 +27,10 @@ class SubgraphTable {
   SubgraphTable& operator=(SubgraphTable&&) noexcept;
 
   /// Returns the equal body, or adds this one, in expected time that depends on its size alone.
-  /// `facts` must cover each of its values and nodes, and `settings` are those that it was entered
-  /// with. A new body without a name is called `subgraph_0`, `subgraph_1` and so on. The bodies
+  /// `inputs` and `settings` are what it was entered with.
+  /// A new body without a name is called `subgraph_0`, `subgraph_1` and so on. The bodies
   /// that it calls need not have come from this table.
-  GraphId install(std::string_view function, Graph body, GraphFacts facts, SettingsId settings);
+  GraphId install(std::string_view function, Graph body, std::span<const Argument> inputs, SettingsId settings);
 
   /// How many distinct bodies there are, and how many of them `function` has.
   size_t size() const;

@@ -1,0 +1,79 @@
+// The inside of a `SubgraphTable`, which folding also uses.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "compare/explain.h"
+
+namespace refold::detail {
+
+/// What a body is entered with, and which others it may be shared with.
+struct BodyEntry {
+  std::span<const Argument> inputs;
+  SettingsId settings{};
+  /// Bodies in different groups stay apart.
+  uint64_t group = 0;
+  /// For a body whose results were given and follow from no rule.
+  const GraphFacts* given = nullptr;
+};
+
+class BodyTable {
+ public:
+  struct Body {
+    GraphId id{};
+    std::string function;
+    SettingsId settings{};
+    std::vector<Argument> inputs;
+  };
+
+  explicit BodyTable(const Program& program) : program_(program) {}
+
+  /// The number of the body that equals `graph`. If there is none, `add(number)` gives its graph.
+  /// It may install other bodies meanwhile, which then get later numbers.
+  template <class Add>
+  uint32_t install(std::string_view function, const Graph& graph, const BodyEntry& entry, const Add& add) {
+    const uint32_t number = classes_.intern(encode(graph, entry));
+    const bool is_new = number == bodies_.size();
+    if (is_new) {
+      bodies_.push_back({{}, std::string(function), entry.settings, {entry.inputs.begin(), entry.inputs.end()}});
+      const GraphId id = add(number);
+      bodies_[number].id = id;
+    }
+    note_use(function, number, is_new);
+    return number;
+  }
+
+  /// Counts and logs one call of the body.
+  void note_use(std::string_view function, uint32_t number, bool is_new);
+
+  const std::vector<Body>& bodies() const { return bodies_; }
+  /// The numbers of the bodies that `function` has used.
+  std::span<const uint32_t> bodies_of(std::string_view function) const;
+  /// The one among `candidates` that shares the most fields with the body, and the share of those.
+  std::pair<uint32_t, double> closest(uint32_t number, std::span<const uint32_t> candidates) const;
+  std::optional<Mismatch> mismatch(uint32_t left, uint32_t right) const;
+  std::optional<Mismatch> why_new(uint32_t number) const;
+
+  Program& program() { return program_; }
+  BodyShapes& shapes() { return shapes_; }
+  /// `subgraph_0`, `subgraph_1` and so on.
+  std::string_view next_name();
+
+ private:
+  struct Function {
+    std::vector<uint32_t> in_order;
+    tsl::robin_set<uint32_t> used;
+  };
+
+  Words encode(const Graph& graph, const BodyEntry& entry);
+
+  Program program_;
+  BodyShapes shapes_;
+  WordTable classes_;
+  std::vector<Body> bodies_;
+  std::map<std::string, Function, std::less<>> functions_;
+  size_t names_given_ = 0;
+};
+
+}  // namespace refold::detail

@@ -1,0 +1,32 @@
+// Turning a difference between two encodings into a `Mismatch` that a person can act on.
+#pragma once
+
+#include "compare/encoding.h"
+#include "refold/graph/mismatch.h"
+
+namespace refold::detail {
+
+/// An encoding with its fields, and the encoder that made it.
+struct DescribedRegion {
+  const RegionEncoder& encoder;
+  Encoding encoding{.fields = std::vector<Field>()};
+};
+
+/// The difference between the field `left_at` of one region and `right_at` of the other.
+Mismatch explain(const DescribedRegion& left, size_t left_at, const DescribedRegion& right, size_t right_at);
+
+/// A graph with what it was entered with. `facts` is for one whose results were given.
+struct EnteredGraph {
+  const Program& program;
+  const Graph& graph;
+  std::span<const Argument> values;
+  SettingsId settings{};
+  const GraphFacts* facts = nullptr;
+};
+
+std::optional<Mismatch> first_mismatch(const EnteredGraph& left, const EnteredGraph& right);
+
+/// The name, module, source line and tag of a node.
+MismatchSide side_of(const Graph& graph, NodeId node);
+
+}  // namespace refold::detail
