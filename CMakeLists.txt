@@ -4,6 +4,7 @@ project(refold VERSION 0.1.0 LANGUAGES CXX)
 option(REFOLD_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(REFOLD_BUILD_TOOLS "Build the refold command" ${PROJECT_IS_TOP_LEVEL})
 option(REFOLD_INSTALL "Generate the install rules" ${PROJECT_IS_TOP_LEVEL})
+option(REFOLD_BUILD_PYTHON "Build the Python extension" OFF)
 option(REFOLD_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -21,6 +22,10 @@ endforeach()
 add_library(refold INTERFACE)
 add_library(refold::refold ALIAS refold)
 target_link_libraries(refold INTERFACE refold_graph)
+
+if(REFOLD_BUILD_TOOLS OR REFOLD_BUILD_TESTS OR REFOLD_BUILD_PYTHON)
+  add_subdirectory(tools)
+endif()
 
 if(REFOLD_BUILD_TESTS)
   enable_testing()

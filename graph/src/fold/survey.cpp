@@ -1,4 +1,8 @@
 // Describes a folded program: how many nodes it has, its bodies and their calls.
+#include <algorithm>
+#include <map>
+#include <utility>
+
 #include "fold/folder.h"
 #include "main_module.h"
 

@@ -1,0 +1,70 @@
+#include "phrases.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+namespace refold::tools {
+
+std::string grouped(uint64_t number) {
+  return number < 1000 ? std::to_string(number) : fmt::format("{},{:03}", grouped(number / 1000), number % 1000);
+}
+
+std::string counted(uint64_t number, std::string_view one, std::string_view many) {
+  if (number == 1 || !many.empty()) return fmt::format("{} {}", grouped(number), number == 1 ? one : many);
+  return fmt::format("{} {}s", grouped(number), one);
+}
+
+std::string headline(const Analysis& analysis) {
+  const std::string start = fmt::format("{}, {} left to compile", counted(analysis.nodes, "node"), grouped(analysis.nodes_left));
+  if (analysis.nodes_left >= analysis.nodes) return start + (analysis.bodies.empty() ? " (nothing is shared)" : " (nothing more is shared)");
+  return fmt::format("{} ({:.1f}x fewer)", start, static_cast<double>(analysis.nodes) / static_cast<double>(analysis.nodes_left));
+}
+
+std::string cache_summary(const CallCounts& counts) {
+  std::string text = fmt::format("{}, {}, {}", counted(counts.hits, "hit"), counted(counts.misses, "miss", "misses"),
+                                 counted(counts.bypasses(), "bypass", "bypasses"));
+  if (counts.calls() == 0) return text;
+  return fmt::format("{} ({:.1f}% hits)", text, 100.0 * static_cast<double>(counts.hits) / static_cast<double>(counts.calls()));
+}
+
+std::string bypass_summary(const CallCounts& counts) {
+  std::string text;
+  for (size_t reason = 0; reason < bypass_reason_count; ++reason) {
+    if (counts.bypasses_by_reason[reason] == 0) continue;
+    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", grouped(counts.bypasses_by_reason[reason]), to_string(static_cast<BypassReason>(reason)));
+  }
+  return text;
+}
+
+std::vector<std::string> modules_of(const Body& body) {
+  std::vector<std::string> modules;
+  std::set<std::string_view> seen;
+  for (const BodyCall& call : body.calls) {
+    if (!call.module.empty() && seen.insert(call.module).second) modules.push_back(call.module);
+  }
+  return modules;
+}
+
+std::string constraint_summary(const ConstraintViolation& violation) {
+  const std::string size = violation.input.empty() ? violation.symbol
+                           : violation.dimension < 0 ? violation.input : fmt::format("{}.size({})", violation.input, violation.dimension);
+  return fmt::format("{} is {} by the guard {}", size, to_string(violation.kind), violation.guard);
+}
+
+std::vector<std::string> assumptions(const Report& report) {
+  std::vector<std::string> without_rule;
+  for (const OperatorCounts& counts : report.cache.by_operator) {
+    if (counts.bypasses(BypassReason::no_rule) > 0) without_rule.push_back(counts.op);
+  }
+  std::vector<std::string> lines;
+  const auto add = [&](std::string_view what, const std::vector<std::string>& operators) {
+    if (!operators.empty()) lines.push_back(fmt::format("{}: {}", what, fmt::join(operators, ", ")));
+  };
+  add("No rule, so the file's recorded results were used", without_rule);
+  add("Shared because declared pure", report.analysis.declared_pure);
+  add("Shared because their schemas were supplied", report.analysis.trusted_schemas);
+  return lines;
+}
+
+}  // namespace refold::tools

@@ -1,0 +1,27 @@
+// Wording that the reports for people share. The text is as it came, and still needs escaping.
+#pragma once
+
+#include <string>
+
+#include "refold/tools/report.h"
+
+namespace refold::tools {
+
+/// Such as `5,013`.
+std::string grouped(uint64_t number);
+/// Such as `1 call` or `79 calls`.
+std::string counted(uint64_t number, std::string_view one, std::string_view many = {});
+/// Such as `5,013 nodes, 222 left to compile (22.6x fewer)`.
+std::string headline(const Analysis& analysis);
+/// Such as `4,921 hits, 90 misses, 2 bypasses (98.2% hits)`.
+std::string cache_summary(const CallCounts& counts);
+/// Such as `2 constant, 1 no rule`.
+std::string bypass_summary(const CallCounts& counts);
+/// The module of each call, without repeats.
+std::vector<std::string> modules_of(const Body& body);
+/// Such as `x.size(0) is specialised by the guard s0 == 8`.
+std::string constraint_summary(const ConstraintViolation& violation);
+/// What the sharing and the results rely on that refold could not check.
+std::vector<std::string> assumptions(const Report& report);
+
+}  // namespace refold::tools
