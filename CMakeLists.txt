@@ -5,6 +5,7 @@ option(REFOLD_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_I
 option(REFOLD_BUILD_TOOLS "Build the refold command" ${PROJECT_IS_TOP_LEVEL})
 option(REFOLD_INSTALL "Generate the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(REFOLD_BUILD_PYTHON "Build the Python extension" OFF)
+option(REFOLD_FUZZ "Link the fuzz targets with libFuzzer" OFF)
 option(REFOLD_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -29,7 +30,14 @@ endif()
 
 if(REFOLD_BUILD_TESTS)
   enable_testing()
+  add_subdirectory(fuzz)
+  add_subdirectory(examples)
+  add_subdirectory(bench)
   add_subdirectory(tests)
+endif()
+
+if(REFOLD_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(REFOLD_INSTALL)

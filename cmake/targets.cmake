@@ -9,6 +9,8 @@ function(refold_set_options target)
   # g++ 12 gives these for correct uses of std::optional and std::string.
   target_compile_options(${target} PRIVATE
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-restrict>)
+  # clang gives this one for std::stable_sort in libstdc++ 12.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
 endfunction()
 
 # The library of the current folder: all of src/, with include/ as its public headers.

@@ -152,8 +152,11 @@ std::string difference_json(const std::optional<Mismatch>& mismatch) {
 }
 
 std::string operators_json(std::span<const OpId> operators) {
-  const Json names = array_of(operators, [](OpId op) { return op->name(); });
-  return dumped({{"operators", names}}) + '\n';
+  const auto entry = [](OpId op) {
+    const auto name_of = [](const Parameter& parameter) { return parameter.name; };
+    return Json{{"name", op->name()}, {"parameters", array_of(op->schema.parameters, name_of)}, {"results", op->schema.returns.size()}};
+  };
+  return dumped({{"operators", array_of(operators, entry)}}) + '\n';
 }
 
 std::string object_json(std::initializer_list<std::pair<const char*, std::string>> texts,

@@ -21,7 +21,7 @@ bool uses_onednn(const Tensor& input, const Tensor& weight, Size groups) {
 // The result is channels-last if either operand is. One dimension is run as two.
 Tensor convolved(RuleContext& rule, List<Size> sizes, const Tensor& input, const Tensor& weight, Size groups) {
   if (input.rank() == 3) {
-    const Tensor flat = rule.contiguous({input.size(0), input.size(1), 1, input.size(2)}, input.dtype);
+    const Tensor flat = unsqueeze(rule, contiguous(rule, input), 2);
     const Tensor result = convolved(rule, {sizes[0], sizes[1], 1, sizes[2]}, flat, unsqueeze(rule, weight, 2), groups);
     return select(rule, result, 2, 0);
   }
@@ -58,19 +58,21 @@ Tensor convolution(RuleContext& rule, const Tensor& input, const Tensor& weight,
     rule.require_shape(*bias, {sizes[1]});
     rule.same_dtype(input, *bias);
   }
+  bool is_beyond_onednn = false;
   for (int64_t d = 0; d < dims; ++d) {
     const Size span = window_span(weight.size(d + 2), gaps[d]);
     const Size size = input.size(d + 2);
     if (transposed) {
       const Size extra = per_dimension(rule, output_padding, dims, 0, "output_padding")[d];
       rule.require(extra < max(steps[d], gaps[d]), "output_padding {} must be below the stride or the dilation", output_padding);
+      is_beyond_onednn |= dims == 3 && rule.device().kind == DeviceKind::cpu && known(extra >= steps[d]);
       sizes.push_back((size - 1) * steps[d] - 2 * pads[d] + span + extra);
     } else {
       rule.require(size + 2 * pads[d] >= span, "the kernel of {} is larger than {} with padding {}", weight, input, padding);
       sizes.push_back(floor_div(size + 2 * pads[d] - span, steps[d]) + 1);
     }
   }
-  return convolved(rule, sizes, input, weight, groups);
+  return is_beyond_onednn ? rule.contiguous(sizes, input.dtype) : convolved(rule, sizes, input, weight, groups);
 }
 
 /// Runs `batched` on the input, with a batch of one if it has none.

@@ -115,11 +115,17 @@ Tensor cat(RuleContext& rule, List<Tensor> tensors, int64_t dim) {
   return in_format(rule, sizes, dtype, format);
 }
 
+// Unless the new dimension is the last, the tensors are joined first and then viewed.
 Tensor stack(RuleContext& rule, List<Tensor> tensors, int64_t dim) {
-  return cat(rule, each(tensors, [&](const Tensor& tensor) {
-    rule.require_shape(tensor, tensors[0].sizes);
-    return unsqueeze(rule, tensor, dim);
-  }), dim);
+  rule.require(!tensors.empty(), "expected at least one tensor");
+  for (const Tensor& tensor : tensors) rule.require_shape(tensor, tensors[0].sizes);
+  dim = rule.wrap_dim(dim, tensors[0].rank() + 1);
+  if (dim == tensors[0].rank()) {
+    return cat(rule, each(tensors, [&](const Tensor& tensor) { return unsqueeze(rule, tensor, dim); }), dim);
+  }
+  Sizes sizes = tensors[0].sizes;
+  sizes.insert(dim, tensors.size());
+  return view(rule, cat(rule, tensors, dim), sizes);
 }
 
 void add_joins(Registry& registry) {

@@ -1,5 +1,6 @@
 // Loss functions. Each has a value for every element or sample, unless it reduces them to one.
 #include "ops/broadcast.h"
+#include "ops/copies.h"
 #include "ops/family.h"
 #include "ops/gradients.h"
 #include "ops/options.h"
@@ -76,7 +77,8 @@ Tensor cross_entropy(RuleContext& rule, const Tensor& self, const Tensor& target
 
 Tensor margin_ranking_loss(RuleContext& rule, const Tensor& a, const Tensor& b, const Tensor& target) {
   rule.require(a.rank() == b.rank() && a.rank() == target.rank(), "{}, {} and {} differ in rank", a, b, target);
-  return reduced_loss(rule, arithmetic(rule, rule.like(target, target.dtype), arithmetic(rule, a, b)));
+  const Tensor each = arithmetic(rule, rule.like(target, target.dtype), arithmetic(rule, a, b));
+  return reduced_loss(rule, cast(rule, each, to_inexact(rule, each.dtype)));
 }
 
 Tensor cosine_embedding_loss(RuleContext& rule, const Tensor& a, const Tensor& b, const Tensor& target) {
@@ -84,6 +86,7 @@ Tensor cosine_embedding_loss(RuleContext& rule, const Tensor& a, const Tensor& b
   rule.require_rank(a, target.rank() + 1);
   rule.require_rank(b, target.rank() + 1);
   const Tensor products = arithmetic(rule, a, b);
+  if (!is_floating(a.dtype) || a.dtype != b.dtype) rule.unsupported("the dtypes {} and {}", a.dtype, b.dtype);
   const Sizes sizes = broadcast(rule, products.sizes.drop_last(1), target.sizes);
   return reduced_loss(rule, rule.contiguous(sizes, to_inexact(rule, products.dtype)));
 }

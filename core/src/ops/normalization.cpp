@@ -87,9 +87,7 @@ TensorPair fused_rms_norm(RuleContext& rule, const Tensor& input, List<Size> sha
   const bool has_kernel = input.device.kind == DeviceKind::cuda && is_floating(input.dtype) &&
                           (weight == nullptr || weight->dtype == input.dtype);
   if (has_kernel) return {rule.contiguous(input.sizes, input.dtype), without_grad(scale)};
-  Tensor output = arithmetic(rule, cast(rule, input, wide), scale);
-  if (weight != nullptr) output = arithmetic(rule, output, *weight);
-  return {cast(rule, output, input.dtype), scale};
+  return {in_format(rule, input.sizes, input.dtype, suggest_memory_format(input)), scale};
 }
 
 Tensor rms_norm(RuleContext& rule, const Tensor& input, List<Size> shape, const Tensor* weight) {

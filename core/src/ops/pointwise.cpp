@@ -208,7 +208,7 @@ void add_unary_operators(Registry& registry) {
                Also::in_place);
   registry.add("round.decimals(Tensor self, *, int decimals) -> Tensor", of_tensors<real_not_boolean>, Also::in_place);
   registry.add("logit(Tensor self, float? eps=None) -> Tensor", of_tensors<real_to_float>, Also::in_place);
-  registry.add("mvlgamma(Tensor self, int p) -> Tensor", of_tensors<real_to_float>, Also::in_place);
+  registry.add("mvlgamma(Tensor self, int p) -> Tensor", [](RuleContext& rule, const Tensor& self) { return rule.contiguous(self.sizes, to_inexact(rule, self.dtype)); }, Also::in_place);
   registry.add("polygamma(int n, Tensor self) -> Tensor", of_tensors<real_to_float>);
   registry.add("nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor", of_tensors<same>, Also::in_place);
   registry.add("frexp.Tensor(Tensor self) -> (Tensor, Tensor)",
@@ -243,7 +243,7 @@ void add_binary_operators(Registry& registry) {
     registry.add(names, binary_signature, rule, also);
   };
   add({"bitwise_left_shift.Tensor", "bitwise_right_shift.Tensor", "gcd", "lcm"}, binary<integral>);
-  add({"floor_divide"}, binary<real_not_boolean>);
+  registry.add_with_in_place("floor_divide", "floor_divide_.Tensor", binary_signature, binary<real_not_boolean>);
   add({"atan2", "arctan2", "xlogy.Tensor"}, binary<real_to_float>);
   add({"hypot", "nextafter", "igamma", "igammac"}, binary<floating>);
   add({"logaddexp", "logaddexp2"}, binary<floating>, Also::none);

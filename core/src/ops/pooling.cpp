@@ -83,9 +83,15 @@ Sizes adaptive_sizes(RuleContext& rule, const Tensor& self, int64_t dims, List<S
   return sizes;
 }
 
+// The adaptive kernels for volumes know only the contiguous format.
+Tensor adapted(RuleContext& rule, const Tensor& self, int64_t dims, List<Size> output, DType dtype) {
+  const Sizes sizes = adaptive_sizes(rule, self, dims, output);
+  return dims == 3 ? rule.contiguous(sizes, dtype) : pooled(rule, self, dims, sizes, dtype);
+}
+
 template <int64_t dims>
 Tensor adaptive_avg_kernel(RuleContext& rule, const Tensor& self, List<Size> output) {
-  return pooled(rule, self, dims, adaptive_sizes(rule, self, dims, output), self.dtype);
+  return adapted(rule, self, dims, output, self.dtype);
 }
 
 // To one element it is a mean, which takes any rank.
@@ -102,7 +108,7 @@ Tensor adaptive_avg_pool(RuleContext& rule, const Tensor& self, List<Size> outpu
 template <int64_t dims>
 TensorPair adaptive_max_pool(RuleContext& rule, const Tensor& self, List<Size> output) {
   leading_sizes(rule, self, dims);
-  return pooled_with_indices(rule, self, dims, adaptive_sizes(rule, self, dims, output));
+  return {adapted(rule, self, dims, output, self.dtype), adapted(rule, self, dims, output, DType::int64)};
 }
 
 template <int64_t dims>

@@ -95,17 +95,14 @@ Tensor renorm(RuleContext& rule, const Tensor& self, const Scalar& order, int64_
   return rule.contiguous(self.sizes, self.dtype);
 }
 
+#define REFOLD_MOMENTS(overload, parameters) \
+  registry.add({"var" overload, "std" overload}, parameters " -> Tensor", reduction<Reduction::spread>); \
+  registry.add({"var_mean" overload, "std_mean" overload}, parameters " -> (Tensor, Tensor)", two_reductions<Reduction::spread, Reduction::mean>)
+
 void add_moments(Registry& registry) {
-  const std::pair<const char*, const char*> forms[] = {
-      {"", "(Tensor self, bool unbiased=True) -> ..."},
-      {".dim", "(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> ..."},
-      {".correction", "(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> ..."}};
-  for (const auto& [overload, signature] : forms) {
-    for (const std::string name : {"var", "std"}) {
-      registry.add({(name + overload).c_str()}, signature, reduction<Reduction::spread>);
-      registry.add({(name + "_mean" + overload).c_str()}, signature, two_reductions<Reduction::spread, Reduction::mean>);
-    }
-  }
+  REFOLD_MOMENTS("", "(Tensor self, bool unbiased=True)");
+  REFOLD_MOMENTS(".dim", "(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False)");
+  REFOLD_MOMENTS(".correction", "(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False)");
 }
 
 void add_norms(Registry& registry) {
@@ -122,6 +119,7 @@ void add_norms(Registry& registry) {
 }  // namespace
 
 Sizes reduced_sizes(RuleContext& rule, const Tensor& self, List<int64_t> dims, bool keepdim) {
+  rule.require(self.rank() <= 64 || dims.empty(), "at most 64 dimensions can be reduced over, but got {}", self);
   const Dims chosen = wrap_dims(rule, dims, self.rank());
   Sizes sizes;
   for (int64_t d = 0; d < self.rank(); ++d) {

@@ -4,6 +4,7 @@
 
 #include "ops/broadcast.h"
 #include "ops/family.h"
+#include "ops/views.h"
 #include "ops/indexing.h"
 #include "ops/strides.h"
 
@@ -138,7 +139,7 @@ Tensor put(RuleContext& rule, const Tensor& self, const Tensor& index, const Ten
 
 Tensor take_along_dim(RuleContext& rule, const Tensor& self, const Tensor& index,
                       std::optional<int64_t> dim) {
-  if (!dim) return rule.contiguous({take(rule, self, index).numel()}, self.dtype);
+  if (!dim) return take(rule, view(rule, self, {-1}), view(rule, index, {-1}));
   require_dtype(rule, index, DType::int64);
   rule.require(self.rank() == index.rank(), "ranks differ: {} and {}", self, index);
   Sizes sizes = self.sizes;

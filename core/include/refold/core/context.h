@@ -61,7 +61,7 @@ class Context {
   detail::ExprTable& expressions() const { return *expressions_; }
   std::unique_ptr<detail::ContextExtension>& extension() { return extension_; }
 
-  static constexpr size_t max_rank = 64;
+  static constexpr size_t max_rank = 256;
 
  private:
   struct Tables;

@@ -143,7 +143,7 @@ class RuleContext {
   }
   template <class... Values>
   void require_equal(Size a, Size b, const char* message, const Values&... values) const {
-    if (!a.is(b) && !expect(detail::equal(a, b))) [[unlikely]]
+    if (!expect(a == b)) [[unlikely]]
       raise_invalid(message, {detail::Shown(values)...});
   }
   void require_rank(const Tensor& tensor, int64_t rank) const;

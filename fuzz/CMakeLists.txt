@@ -1,0 +1,18 @@
+# With REFOLD_FUZZ these are libFuzzer programs. Otherwise each replays its corpus as a test.
+add_library(refold_fuzz_support STATIC exercise.cpp $<$<NOT:$<BOOL:${REFOLD_FUZZ}>>:replay.cpp>)
+refold_set_options(refold_fuzz_support)
+target_link_libraries(refold_fuzz_support PUBLIC refold)
+
+add_custom_target(fuzzers)
+foreach(parser expression graph_json log_spec profile text_form)
+  refold_add_program(fuzz_${parser} ${parser}.cpp)
+  target_link_libraries(fuzz_${parser} PRIVATE refold_fuzz_support)
+  add_dependencies(fuzzers fuzz_${parser})
+  if(REFOLD_FUZZ)
+    target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_test(NAME fuzz_${parser} COMMAND fuzz_${parser} ${CMAKE_CURRENT_SOURCE_DIR}/corpus/${parser})
+  endif()
+endforeach()
+target_include_directories(fuzz_graph_json PRIVATE ${PROJECT_SOURCE_DIR}/graph/src)
+target_link_libraries(fuzz_graph_json PRIVATE simdjson::simdjson)
