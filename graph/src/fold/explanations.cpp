@@ -114,10 +114,15 @@ void Explanations::add_refusal(const NodeSequence& nodes, const KeptOut& kept, u
   for (const uint32_t start : kept.repeat.starts) refusal.copies.push_back(copy_label(nodes.graph, start, kept.repeat.length));
 }
 
-void Explanations::finish(Analysis& analysis) && {
+void Explanations::finish(const FoldOptions& options, Analysis& analysis) && {
   std::erase_if(differences_, [](const NearMiss& miss) { return miss.variants.size() < 2; });
   for (NearMiss& miss : differences_) put_into_words(miss);
-  for (Refusal& refusal : refusals_) remove_repeats(refusal.copies);
+  for (Refusal& refusal : refusals_) {
+    remove_repeats(refusal.copies);
+    if (refusal.reason != RefusalReason::unknown_operator || !options.why_unknown) continue;
+    refusal.summary = refusal.where.value + ' ' + options.why_unknown(refusal.where.tag);
+    refusal.advice = "Move it out of the block to share the block whole.";
+  }
   std::ranges::stable_sort(differences_, std::greater(), &NearMiss::cost);
   std::ranges::stable_sort(refusals_, std::greater(), &Refusal::cost);
   analysis.mismatches = std::move(differences_);

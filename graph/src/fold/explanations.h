@@ -15,7 +15,7 @@ class Explanations {
   void add_refusal(const NodeSequence& nodes, const KeptOut& kept, uint64_t cost, bool shrunk);
 
   /// Words them, orders them by cost and logs them.
-  void finish(Analysis& analysis) &&;
+  void finish(const FoldOptions& options, Analysis& analysis) &&;
 
  private:
   std::vector<NearMiss> differences_;

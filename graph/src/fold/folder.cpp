@@ -51,7 +51,7 @@ class Folder {
     explain_marked_bodies();
     FoldedWithIds result{{folded, {}}, {}};
     result.bodies = survey(program_, folded, marked_, result.folded.analysis);
-    std::move(explanations_).finish(result.folded.analysis);
+    std::move(explanations_).finish(options_, result.folded.analysis);
     return result;
   }
 

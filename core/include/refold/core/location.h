@@ -1,6 +1,7 @@
 // Where a call comes from in the user's program.
 #pragma once
 
+#include <string>
 #include <string_view>
 
 namespace refold {
@@ -14,5 +15,9 @@ struct Location {
   /// The whole stack, outermost frame first, as Python prints a traceback.
   std::string_view stack;
 };
+
+/// The innermost frame of a Python traceback that lies outside PyTorch itself, or else the innermost
+/// of all, as `model.py:41`.
+std::string user_source_line(std::string_view stack);
 
 }  // namespace refold

@@ -1,0 +1,10 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(refold_python NB_SUPPRESS_WARNINGS src/fx_graph.cpp src/module.cpp)
+refold_set_options(refold_python)
+set_target_properties(refold_python PROPERTIES OUTPUT_NAME _core)
+target_link_libraries(refold_python PRIVATE refold_tools)
+install(TARGETS refold_python LIBRARY DESTINATION refold COMPONENT python EXCLUDE_FROM_ALL)

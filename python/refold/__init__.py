@@ -1,0 +1,58 @@
+"""Finds the repeated regions of a model's graph, so that each is compiled once.
+
+PyTorch is imported only by the calls that need it. See docs/python.md.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from refold import _core, _logging
+from refold._core import Error, FormatError, IoError, LimitError, UsageError
+from refold._logging import set_logs
+from refold._report import Body, Mismatch, Refusal, Report, Side
+
+__all__ = [
+    "Body", "Error", "FormatError", "IoError", "LimitError", "Mismatch", "Refusal", "Report", "Side",
+    "UsageError", "analyze", "backend", "fold", "set_logs",
+]
+
+_Program = TypeVar("_Program")
+
+
+def analyze(program: Any, *, min_nodes: int = 4, pure: Iterable[str] = (), model: str = "") -> Report:
+    """Says what is shared in a file, an `ExportedProgram` or an FX graph module, and what is not.
+
+    `min_nodes` is the smallest region that is worth a call. `pure` names custom operators that have
+    no effects and return fresh tensors. `model` chooses among the models of one archive.
+    """
+    _logging.connect()
+    if isinstance(program, str | bytes | os.PathLike):
+        return Report(_core.fold_file(os.fsencode(program), b"", model, _names(pure), min_nodes))
+    from refold import _programs
+
+    return _programs.analyze(program, min_nodes, _names(pure))
+
+
+def fold(program: _Program, *, min_nodes: int = 4, pure: Iterable[str] = ()) -> _Program:
+    """Returns an `ExportedProgram` or FX graph module in which repeats call one body.
+
+    The argument stays as it was, and shares its weights with the result.
+    """
+    _logging.connect()
+    from refold import _programs
+
+    return _programs.fold(program, min_nodes, _names(pure))
+
+
+def backend(
+    inner: str | Callable[..., Any] = "inductor", *, min_nodes: int = 16, pure: Iterable[str] = (),
+) -> Callable[..., Any]:
+    """A `torch.compile` backend that folds each graph and hands it to `inner`."""
+    from refold._backend import Backend
+
+    return Backend(inner, min_nodes, _names(pure))
+
+
+def _names(operators: Iterable[str]) -> list[str]:
+    return [operators] if isinstance(operators, str) else list(map(str, operators))

@@ -1,0 +1,51 @@
+import copy
+import logging
+
+import pytest
+import refold
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+    refold.set_logs("")
+
+
+@pytest.fixture
+def channel(caplog):
+    refold.set_logs("hierarchical_compile")
+    caplog.set_level(logging.INFO)
+    return caplog
+
+
+def observe(run, model, inputs, trains):
+    """Outputs, gradients, buffers and inputs after one step."""
+    inputs = copy.deepcopy(inputs)
+    torch.manual_seed(1)
+    with torch.set_grad_enabled(trains):
+        outputs = [t for t in tree_leaves(run(*inputs)) if isinstance(t, torch.Tensor)]
+    if trains:
+        weights = torch.Generator().manual_seed(2)
+        sum((t * torch.randn(t.shape, generator=weights)).sum() for t in outputs if t.requires_grad).backward()
+    return outputs, [p.grad for p in model.parameters()], list(model.buffers()), inputs
+
+
+@pytest.fixture
+def matches_eager(channel):
+    """Compiles a copy of the model, compares it with eager, and returns how many calls were made."""
+
+    def check(model, *inputs, inner="aot_eager", trains=True, min_nodes=4, tolerance=1e-5, **options):
+        compiled_model = copy.deepcopy(model)
+        backend = refold.backend(inner, min_nodes=min_nodes)
+        compiled = torch.compile(compiled_model, backend=backend, **options)
+        want = observe(model, model, inputs, trains)
+        got = observe(compiled, compiled_model, inputs, trains)
+        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+        return channel.text.count("installed body") + channel.text.count("reused body")
+
+    return check
