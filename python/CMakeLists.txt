@@ -4,6 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(refold_python NB_SUPPRESS_WARNINGS src/fx_graph.cpp src/module.cpp)
+# nanobind would take the system's robin_map, which is older than it needs.
+target_include_directories(nanobind-static BEFORE PRIVATE ${NB_DIR}/ext/robin_map/include)
 refold_set_options(refold_python)
 set_target_properties(refold_python PROPERTIES OUTPUT_NAME _core)
 target_link_libraries(refold_python PRIVATE refold_tools)
