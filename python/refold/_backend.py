@@ -14,10 +14,13 @@ from torch import fx
 from refold import _core, _logging
 from refold._describe import Description, Settings
 from refold._outline import Outliner
-from refold._programs import needs_gradient, warn_if_untested
+from refold._programs import warn_if_untested
+from refold._values import example
 
-# These trace the backward pass ahead of time, so it does not run a body's forward pass again.
-_TRACES_BACKWARD = ("inductor", "aot_eager", "aot_eager_decomp_partition")
+
+def _needs_gradient(module: fx.GraphModule) -> bool:
+    inputs = (example(node) for node in module.graph.nodes if node.op in ("placeholder", "get_attr"))
+    return any(getattr(value, "requires_grad", False) for value in itertools.chain(inputs, module.parameters()))
 
 
 def _identifiers() -> Iterator[str]:
@@ -35,9 +38,14 @@ def _safe_gradients() -> Iterator[None]:
     """
     with (
         torch._inductor.config.patch(allow_buffer_reuse=False),
-        torch._functorch.config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True),
+        torch._functorch.config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
     ):
         yield
+    # PyTorch takes a list that was never made for one with donated buffers, and would refuse
+    # `retain_graph=True`. An entry from its autograd cache could not be corrected in this way.
+    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    if metadata is not None and metadata.bw_donated_idxs is None:
+        metadata.bw_donated_idxs = []
 
 
 class Backend:
@@ -56,8 +64,8 @@ class Backend:
         warn_if_untested()
         _logging.connect()
         turns_grad_on = any(node.target is torch._C._set_grad_enabled and node.args[0] for node in module.graph.nodes)
-        trains = (torch.is_grad_enabled() or turns_grad_on) and needs_gradient(module)
-        has_folded = self._fold(module, trains)
+        trains = (torch.is_grad_enabled() or turns_grad_on) and _needs_gradient(module)
+        has_folded = self._fold(module)
         self.seconds += time.perf_counter() - start
         if not (has_folded and trains):
             return self._hand_on(module, inputs, options)
@@ -66,14 +74,13 @@ class Backend:
         with _safe_gradients():
             return self._hand_on(module, inputs, options)
 
-    def _fold(self, module: fx.GraphModule, trains: bool) -> bool:
+    def _fold(self, module: fx.GraphModule) -> bool:
         if len(module.graph.nodes) < 2 * self._min_nodes:
             return False
         settings = Settings(
             self._min_nodes,
             self._pure,
             grad_enabled=torch.is_grad_enabled(),
-            allows_random=not trains or self._inner in _TRACES_BACKWARD,
             allows_data_dependence=False,
         )
         described = Description(module, settings)

@@ -38,6 +38,7 @@ class Node:
     uses_rule: bool
     refusal: str
     grad_enabled: bool
+    state_changes: int
     name: str
     source: str
     module: str

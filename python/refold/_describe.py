@@ -36,8 +36,7 @@ class Settings:
     min_nodes: int
     pure: Collection[str]
     grad_enabled: bool = True
-    # Whether a region may draw random numbers, and whether a size in one may depend on data.
-    allows_random: bool = True
+    # Whether a size in a region may depend on data.
     allows_data_dependence: bool = True
     # The inputs that need a gradient although their examples do not say so.
     trained: Collection[str] = ()
@@ -151,8 +150,6 @@ class Description:
             return "uses a tensor that is not a plain strided one"
         if self._written_unseen and any(storage_key(tensor) in self._written_unseen for tensor in tensors):
             return "uses a tensor that something writes to"
-        if not self._settings.allows_random and known.is_random:
-            return "draws random numbers, which the backward pass of a call would draw again"
         if not self._settings.allows_data_dependence and any(
             symbol.name.startswith("u") for value in touched for size in expressions(value) for symbol in size.free_symbols
         ):
@@ -163,7 +160,8 @@ class Description:
         known, items = self._behaviours[node], _items(node)
         results = [example(node)] if items is None else items
         call = _core.Node()
-        call.op = known.name + (f" after {self._state_changes} changes of state" if self._state_changes else "")
+        call.op = known.name
+        call.state_changes = self._state_changes
         caution = self._caution(node, known, results)
         try:
             call.arguments = [self._argument(a, known.has_rule) for a in (*node.args, *node.kwargs.values())]

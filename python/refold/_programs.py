@@ -14,7 +14,6 @@ from torch.export import ExportedProgram
 from refold._describe import Description, Settings
 from refold._outline import Outliner
 from refold._report import Report
-from refold._values import example
 
 _TESTED_VERSION = "2.14"
 
@@ -24,11 +23,6 @@ def warn_if_untested() -> None:
     if not torch.__version__.startswith(f"{_TESTED_VERSION}."):
         message = f"refold is tested with PyTorch {_TESTED_VERSION}, and this is {torch.__version__}"
         warnings.warn(message, stacklevel=4)
-
-
-def needs_gradient(module: fx.GraphModule) -> bool:
-    inputs = (example(node) for node in module.graph.nodes if node.op in ("placeholder", "get_attr"))
-    return any(getattr(value, "requires_grad", False) for value in itertools.chain(inputs, module.parameters()))
 
 
 def _graph_module(program: Any) -> fx.GraphModule:
@@ -47,8 +41,7 @@ def _describe(program: Any, module: fx.GraphModule, min_nodes: int, pure: Collec
     if isinstance(program, ExportedProgram):
         parameters = program.graph_signature.inputs_to_parameters
         trained = {name for name, key in parameters.items() if program.state_dict[key].requires_grad}
-    allows_random = not trained and not needs_gradient(module)
-    return Description(module, Settings(min_nodes, pure, allows_random=allows_random, trained=trained))
+    return Description(module, Settings(min_nodes, pure, trained=trained))
 
 
 def _copy_graph(module: fx.GraphModule) -> fx.GraphModule:

@@ -123,7 +123,10 @@ uint32_t FxGraph::add_node(const FxNode& node) {
     if (is_written) writes.push_back(operand.value());
   }
   const Effects effects = by_rule != nullptr ? by_rule->effects : !node.refusal.empty() ? Effects::unknown : node.is_random ? Effects::random : Effects::none;
-  const std::vector<std::string_view> names(node.names.begin(), node.names.end());
+  std::vector<std::string_view> names(node.names.begin(), node.names.end());
+  names.resize(node.arguments.size());
+  names.emplace_back("(changes of global state before it)");
+  operands.push_back(builder_.constant(node.state_changes));
   builder_.add_node({node.op, operands, names, results, writes, effects, by_rule != nullptr && by_rule->changed_metadata, refusals_.size(), node.name, location});
   refusals_.push_back(node.refusal);
   for (const GraphBuilder::NewValue& result : results) values_.push_back(result.value);

@@ -51,6 +51,8 @@ struct FxNode {
   /// Why the node must stay in the caller; empty if it need not.
   std::string refusal;
   bool grad_enabled = true;
+  /// How many earlier nodes may have changed global state. Nodes with different counts never match.
+  int64_t state_changes = 0;
   std::string name, source, module;
 };
 

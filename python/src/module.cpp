@@ -75,6 +75,7 @@ void bind_graphs(nb::module_& module) {
       .def_rw("uses_rule", &FxNode::uses_rule)
       .def_rw("refusal", &FxNode::refusal)
       .def_rw("grad_enabled", &FxNode::grad_enabled)
+      .def_rw("state_changes", &FxNode::state_changes)
       .def_rw("name", &FxNode::name)
       .def_rw("source", &FxNode::source)
       .def_rw("module", &FxNode::module);

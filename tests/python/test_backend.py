@@ -76,9 +76,8 @@ def test_an_unknown_callable_is_explained(matches_eager, channel):
     assert "opaque is not one of PyTorch's tensor functions" in channel.text
 
 
-def test_an_eager_backward_never_draws_again(matches_eager, channel):
-    matches_eager(Stack(TRAPS["random"]), torch.randn(5, 8, requires_grad=True), inner="eager")
-    assert "draws random numbers" in channel.text
+def test_an_eager_backward_does_not_draw_again(matches_eager):
+    assert matches_eager(Stack(TRAPS["random"]), torch.randn(5, 8, requires_grad=True), inner="eager") == 4
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -127,9 +126,10 @@ def test_inductor(matches_eager, trains):
     assert torch._functorch.config.donated_buffer
 
 
-def test_backward_can_run_twice():
+@pytest.mark.parametrize("inner", ["aot_eager", "inductor"])
+def test_backward_can_run_twice(inner):
     model = Stack(lambda b, h, x, i: h)
-    loss = torch.compile(model, backend=refold.backend("aot_eager", min_nodes=4))(torch.randn(5, 8)).sum()
+    loss = torch.compile(model, backend=refold.backend(inner, min_nodes=4))(torch.randn(5, 8)).sum()
     loss.backward(retain_graph=True)
     once = model.blocks[0]["up"].weight.grad.clone()
     loss.backward()

@@ -86,16 +86,14 @@ std::vector<uint32_t> Confirmer::unfit_calls(const Copies& copies) const {
   return unfit;
 }
 
-// PyTorch finds the mode to trace a body in from its tensor operands, so there must be one.
-bool Confirmer::is_worth_a_call(const Group& group) const {
-  const auto own = nodes_.graph.nodes().subspan(group.copies.starts[0], group.copies.length);
-  return std::ranges::any_of(own, [](const Node& node) { return node.op->higher_order != HigherOrder::invoke_subgraph; }) &&
-         std::ranges::any_of(group.operands[0], [&](ValueId input) { return nodes_.facts.value(input).is_tensor(); });
+bool Confirmer::is_only_calls(const Copies& copies) const {
+  return std::ranges::all_of(nodes_.graph.nodes().subspan(copies.starts[0], copies.length),
+                             [](const Node& node) { return node.op->higher_order == HigherOrder::invoke_subgraph; });
 }
 
 Confirmed Confirmer::confirm_equal(Group group, int depth) {
   Copies& copies = group.copies;
-  if (copies.saving() <= 0 || !is_worth_a_call(group)) return {};
+  if (copies.saving() <= 0 || is_only_calls(copies)) return {};
   const std::vector<Objection> objections = find_objections(nodes_, copies);
   if (!objections.empty()) {
     std::vector<uint32_t> offsets(objections.size());
@@ -108,6 +106,8 @@ Confirmed Confirmer::confirm_equal(Group group, int depth) {
     }
     return confirmed;
   }
+  // PyTorch finds the mode to trace a body in from its tensor operands, so there must be one.
+  if (std::ranges::none_of(group.operands[0], [&](ValueId input) { return nodes_.facts.value(input).is_tensor(); })) return {};
   Confirmed confirmed;
   const Copies all = copies;
   if (const auto objection = remove_copies_with_lost_effects(nodes_, copies, group.operands)) {

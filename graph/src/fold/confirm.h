@@ -42,7 +42,7 @@ class Confirmer {
   Confirmed confirm_around(const Copies& copies, std::span<const uint32_t> left_out, int depth);
   uint32_t first_differing_node(uint32_t a, uint32_t b, uint32_t length);
   std::vector<uint32_t> unfit_calls(const Copies& copies) const;
-  bool is_worth_a_call(const Group& group) const;
+  bool is_only_calls(const Copies& copies) const;
 
   NodeSequence& nodes_;
   uint32_t min_nodes_;

@@ -171,7 +171,8 @@ class NearMissFinder {
     const int64_t excess = excess_of(blocks);
     if (excess <= 0) return;
     const std::vector<Copies> variants = variants_of(blocks);
-    if (variants.size() < 2) return;
+    // A few short runs that all differ have only their operators in common.
+    if (variants.size() < 2 || (variants.size() == blocks.starts.size() && blocks.saving() < 2 * shortest_block)) return;
     const DescribedRegion usual = described(variants[0]);
     std::vector<std::string> usual_labels = labels_of(variants[0]);
     const auto odd_copies = static_cast<double>(blocks.starts.size() - variants[0].starts.size());

@@ -1,0 +1,74 @@
+#include "refold/graph/tracer.h"
+
+#include "observers.h"
+#include "refold/graph/verify.h"
+
+namespace refold {
+namespace {
+
+class Tracing : public ::testing::Test {
+ protected:
+  Value scaled(std::string_view function, const Value& value, const Argument& factor) {
+    const LocationScope line(mode, {.source = "model.py:41"});
+    return trace.region(function, {value}, [&](Tracer& t, auto in) { return t.call("aten.mul", {in[0], factor}); });
+  }
+
+  Context context;
+  FakeMode mode{context};
+  Tracer trace{mode};
+  Value x = trace.input("x", {2, 3}, DType::float32);
+};
+
+TEST_F(Tracing, EqualBodiesAreOneWhicheverFunctionTheyCameFrom) {
+  scaled("f", scaled("g", scaled("f", x, double{NAN}), double{NAN}), double{NAN});
+  EXPECT_EQ(trace.bodies().size(), 1);
+  for (const Argument& factor : {Argument(1), Argument(1.0), Argument(true), Argument(0.0), Argument(-0.0)}) scaled("f", x, factor);
+  EXPECT_EQ(trace.bodies().size("f"), 6);
+}
+
+TEST_F(Tracing, AnOuterRegionDiffersWhenItsInnerOneDoes) {
+  for (const double factor : {0.5, 0.5, 0.25}) {
+    trace.region("outer", {x}, [&](Tracer&, auto in) { return scaled("inner", in[0], factor); });
+  }
+  EXPECT_EQ(trace.bodies().size("outer"), 2);
+}
+
+TEST_F(Tracing, OneOperandTwiceIsNotTwoOperands) {
+  const Value y = trace.input("y", {2, 3}, DType::float32);
+  for (const Value& second : {x, y}) {
+    trace.region("f", {x, second}, [](Tracer& t, auto in) { return t.call("aten.add_", {in[0], in[1]}); });
+  }
+  EXPECT_EQ(trace.bodies().size(), 2);
+}
+
+TEST_F(Tracing, CapturedValuesAndTensorConstantsBecomeOperands) {
+  Value h = x;
+  for (const double number : {1.0, 2.0}) {
+    const Argument contents = number;
+    const FakeTensor constant = mode.constant({}, DType::float32, {&contents, 1});
+    h = trace.region("f", {}, [&](Tracer& t, auto) { return t.call("aten.mul", {h, constant}); });
+  }
+  const Program program = trace.finish({h});
+  verify(program);
+  EXPECT_EQ(trace.bodies().size(), 1);
+  EXPECT_EQ(program.graph(program.graphs()[0]).inputs().size(), 2);
+}
+
+TEST_F(Tracing, TheLogSaysWhatWasInstalledReusedAndWhy) {
+  CapturedLogs logs("hierarchical_compile");
+  scaled("layer", scaled("layer", scaled("layer", x, 0.5), 0.5), 0.25);
+  scaled("layer", trace.input("h", {2, 3}, DType::bfloat16), 0.25);
+  EXPECT_THAT(logs.lines, ElementsAre(HasSubstr("layer: installed body subgraph_0; it now has 1 body"), HasSubstr("layer: reused body subgraph_0"),
+                                      HasSubstr("subgraph_1; it now has 2 bodies"),
+                                      HasSubstr("argument other: 0.5 (mul at model.py:41) against 0.25 (mul at model.py:41)"),
+                                      HasSubstr("3 bodies"), AllOf(HasSubstr("dtype: float32"), HasSubstr("against bfloat16"))));
+}
+
+TEST_F(Tracing, ARegionThatFailsLeavesNoMark) {
+  EXPECT_THROW(trace.region("f", {x}, [](Tracer& t, auto in) { return t.call("aten.mm", {t.call("aten.relu", {in[0]}), in[0]}); }), ShapeError);
+  EXPECT_EQ(trace.bodies().size(), 0);
+  EXPECT_THAT(trace.finish({x}).root().nodes(), IsEmpty());
+}
+
+}  // namespace
+}  // namespace refold
