@@ -1,0 +1,47 @@
+"""Opens `analyze --html` pages in headless Chromium, and asserts on what it shows."""
+
+import json
+import subprocess
+import unittest
+from html.parser import HTMLParser
+
+from harness import CommandTest, demo_program
+
+
+class Page(HTMLParser):
+    def __init__(self, dom):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(dom)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+class Pages(CommandTest):
+    def page_of(self, program):
+        self.run_program("analyze", self.write("program", program), "--html", "page.html")
+        browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", f"--user-data-dir={self.folder}/profile"]
+        done = subprocess.run([*browser, "--dump-dom", (self.folder / "page.html").as_uri()], capture_output=True, text=True, check=True, timeout=120)
+        return Page(done.stdout)
+
+    def test_names_are_only_displayed(self):
+        name = "</script><img src=x onerror=alert(1)>"
+        page = self.page_of(json.dumps(demo_program()).replace("layers.3", name))
+        for shown in (f"{name} differs", "134 nodes", "0.25", "export_demo.py:39", "aten.linear"):
+            self.assertIn(shown, page.text)
+        self.assertFalse({"script", "img", "link"} & set(page.tags))
+        self.assertEqual(page.tags.count("rect"), 13)
+
+    def test_a_hundred_thousand_nodes_make_a_small_page(self):
+        nodes = (f"v{n + 1} = aten.mul(v{n}, {n % 10 if n % 10 else n})\n" for n in range(100_000))
+        page = self.page_of(f"input v0: float32[2]\n{''.join(nodes)}return v100000")
+        self.assertIn("100,000 nodes", page.text)
+        self.assertLess(len(page.tags), 10_000)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,30 @@
+"""The examples and the benchmark program, as their users run them."""
+
+import json
+
+from harness import DEMO, CommandTest
+
+
+class Examples(CommandTest):
+    def test_the_front_end_compiles_twice_and_then_once(self):
+        job = {"REFOLD_JOB_ID": "job", "REFOLD_PROFILE_DIR": str(self.folder)}
+        first, second = (self.run_program(program="example_front_end", **job) for _ in range(2))
+        self.assertEqual([run.stdout.count("compiled [") for run in (first, second)], [2, 1])
+        self.assertIn("0.5 (mul in layers.0 at model.toy:4) against 0.25", first.stderr)
+        self.assertIn("[0/1] recompiling model", first.stderr)
+        # The channel was switched off before the second compile.
+        self.assertEqual([f"[0/{n}] layer: installed" in first.stderr for n in (0, 1)], [True, False])
+
+    def test_an_ir_of_its_own(self):
+        output = self.run_program(program="example_own_ir").stdout
+        self.assertEqual(output.count("are one call"), 4)
+        self.assertIn("gain, argument 0: 0.5 (filter_6) against 0.9 (filter_20)", output)
+
+    def test_eight_marked_layers_have_one_body(self):
+        output = self.run_program(program="example_trace").stdout
+        self.assertEqual((output.count("aten.linear"), output.count("invoke_subgraph")), (1, 8))
+
+    def test_the_benchmarks_count_calls_in_a_file(self):
+        flags = ["--benchmark_format=json", "--benchmark_min_time=0.001", "--benchmark_filter=warm|fold"]
+        warm, folding = json.loads(self.run_program(DEMO, *flags, program="refold_bench").stdout)["benchmarks"]
+        self.assertEqual((warm["hits"], warm["misses"]), (folding["nodes"], 0))

@@ -1,0 +1,135 @@
+"""Ordinary files just work, and each bad one gets one message that names its cause."""
+
+import json
+import resource
+import struct
+import subprocess
+import unittest
+import zipfile
+
+from harness import BIN, DEMO, GRAPH, CommandTest, demo_program, members, nodes_of
+
+IS_SANITIZED = b"__asan_init" in (BIN / "refold").read_bytes()
+
+
+def little_memory():
+    resource.setrlimit(resource.RLIMIT_AS, (256 << 20, 256 << 20))
+
+
+class OrdinaryFiles(CommandTest):
+    def same_as_demo(self, path, *flags):
+        self.assertEqual(self.answer("analyze", path, *flags)["bodies"], self.answer("analyze", DEMO)["bodies"])
+
+    def test_an_unzipped_folder(self):
+        for name, contents in members(DEMO).items():
+            self.write(f"un zipped é/{name}", contents)
+        for path in ("un zipped é", f"un zipped é/{GRAPH.split('/')[0]}"):
+            self.same_as_demo(path)
+            self.run_program("fold", path, "-o", "out.pt2")
+            self.assertEqual(set(members(self.folder / "out.pt2")), set(members(DEMO)))
+
+    def test_an_archive_zipped_again(self):
+        moved = {"other/" + name.split("/", 1)[1]: data for name, data in members(DEMO).items()}
+        extra = {"__MACOSX/other/models/._model.json": "junk", "other/.DS_Store": "", "other/": ""}
+        self.same_as_demo(self.archive("a.zip", extra | moved, zipfile.ZIP_DEFLATED))
+
+    def test_several_models(self):
+        path = self.archive("a.pt2", members(DEMO) | {GRAPH.replace("model.json", "draft.json"): "{"})
+        self.refuses(["analyze", path], "'model'", "'draft'", "--model")
+        self.same_as_demo(path, "--model", "model")
+
+    def test_json_as_other_tools_write_it(self):
+        program = demo_program() | {"schema_version": {"major": 8, "minor": 99}, "future": 1}
+        text = json.dumps(program, indent=1, sort_keys=True).replace("\n", "\r\n")
+        self.same_as_demo(self.write("model", "\ufeff" + text))
+
+    def test_text_with_a_mark_and_crlf(self):
+        text = self.run_program("print", DEMO).stdout
+        self.same_as_demo(self.write("model.pt2", "\ufeff" + text.replace("\n", "\r\n")))
+
+    def test_the_layout_and_bare_floats_of_pytorch_2_6(self):
+        text = json.dumps(demo_program()).replace('{"as_float": 0.25}', '{"as_float": -Infinity}')
+        self.run_program("fold", self.archive("old.pt2", {"serialized_exported_program.json": text}), "-o", "out.pt2")
+        self.assertIn(b":-Infinity}", members(self.folder / "out.pt2")["serialized_exported_program.json"])
+
+    @unittest.skipIf(IS_SANITIZED, "the sanitizer reserves more address space than the limit")
+    def test_weights_do_not_pass_through_memory(self):
+        path = self.archive("big.pt2", members(DEMO))
+        with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as big, big.open("archive/data/weights/big", "w", force_zip64=True) as weight:
+            for _ in range(4100):
+                weight.write(bytes(1 << 20))
+        self.run_program("fold", path, "-o", "out.pt2", limit=little_memory)
+        with zipfile.ZipFile(self.folder / "out.pt2") as folded:
+            self.assertEqual(folded.getinfo("archive/data/weights/big").file_size, 4100 << 20)
+
+
+class BadFiles(CommandTest):
+    def test_files_of_other_kinds(self):
+        cases = {
+            "No such file": "missing",
+            "is empty": self.write("empty", ""),
+            "truncated or damaged": self.write("cut.pt2", DEMO.read_bytes()[:5000]),
+            "truncated or malformed": self.write("cut.json", members(DEMO)[GRAPH][:5000]),
+            "too new": self.write("new.json", demo_program() | {"schema_version": {"major": 9, "minor": 0}}),
+            "version 2 of the text form is too new": self.write("new.txt", "refold 2\n"),
+        }
+        foreign = {
+            "checkpoint from torch.save": self.archive("a.pt", {"a/data.pkl": "", "a/version": ""}),
+            "TorchScript": self.archive("b.pt", {"b/data.pkl": "", "b/constants.pkl": "", "b/code/m.py": ""}),
+            "compiled code": self.archive("c.pt2", {"c/data/aotinductor/model/m.so": ""}),
+            "ONNX": self.write("d.onnx", b"\x08\x08\x12\x07pytorch"),
+            "not an exported program": self.write("config.json", {"hidden_size": 8}),
+        }
+        for cause, path in (cases | foreign).items():
+            with self.subTest(cause):
+                self.refuses(["analyze", path], str(path), cause, "torch.export.save" if cause in foreign else "")
+
+    def test_a_damaged_member(self):
+        data = self.archive("a.pt2", members(DEMO)).read_bytes()
+        self.refuses(["analyze", self.write("a.pt2", data.replace(b'"as_float": 0.25', b'"as_float": 0.35'))], "CRC")
+
+    def test_broken_graphs_name_the_node(self):
+        def operand(node):
+            return node["inputs"][0]["arg"]
+
+        damages = {
+            "'nowhere' is not defined": lambda node: operand(node)["as_tensor"].update(name="nowhere"),
+            "'silu' is not defined": lambda node: operand(node)["as_tensor"].update(name="silu"),
+            "'tokens' is defined twice": lambda node: node["outputs"][0]["as_tensor"].update(name="tokens"),
+            "'self' is missing": lambda node: node["inputs"].clear(),
+            "2 results": lambda node: node["outputs"].append({"as_tensor": {"name": "more"}}),
+            "'as_quaternion' is unknown": lambda node: node["inputs"][0].update(arg={"as_quaternion": 1}),
+        }
+        for cause, damage in damages.items():
+            program = demo_program()
+            damage(next(node for node in nodes_of(program) if node["name"] == "silu"))
+            with self.subTest(cause):
+                self.refuses(["analyze", self.write("a.json", program)], "node 'silu'", cause)
+
+    def test_impossible_sizes_name_the_input(self):
+        for cause, sizes in {"negative": [-1], "overflows": [1 << 40, 1 << 40], "limit of 256": [1] * 257}.items():
+            program = demo_program()
+            extents = {"sizes": [{"as_int": n} for n in sizes], "strides": [{"as_int": 1}] * len(sizes)}
+            program["graph_module"]["graph"]["tensor_values"]["tokens"].update(extents)
+            with self.subTest(cause):
+                self.refuses(["analyze", self.write("a.json", program)], "'tokens'", cause)
+
+    def test_limits_are_named_at_once(self):
+        limit = None if IS_SANITIZED else little_memory
+        bomb = bytearray(self.archive("a.pt2", {GRAPH: "{}"}, zipfile.ZIP_DEFLATED).read_bytes())
+        struct.pack_into("<I", bomb, bomb.index(b"PK\1\2") + 24, 0xF000_0000)
+        self.refuses(["analyze", self.write("a.pt2", bytes(bomb))], "max_graph_bytes", limit=limit)
+        self.refuses(["analyze", self.write("a.json", "[" * 5000 + "]" * 5000)], "nesting", limit=limit)
+
+        def nested(depth, calls):
+            bodies = (f"graph g{n + 1}(a) {{ {f'invoke_subgraph(@g{n}, a);' * calls} return a }}\n" for n in range(depth))
+            return self.write("a.txt", f"graph g0(a) {{ return a }}\n{''.join(bodies)}input x: bool[]; invoke_subgraph(@g{depth}, x)")
+
+        self.refuses(["analyze", nested(70, 1)], "limit of 64", limit=limit)
+        self.refuses(["inline", nested(40, 2), "-o", "b.txt"], "max_nodes", limit=limit)
+        self.assertEqual(self.answer("analyze", nested(40, 2), limit=limit)["nodes_left"], 81)
+
+    def test_a_full_disk_is_reported(self):
+        with open("/dev/full", "w") as full:
+            done = subprocess.run([BIN / "refold", "print", DEMO], stdout=full, stderr=subprocess.PIPE, text=True)
+        self.assertEqual((done.returncode, done.stderr.count("\n")), (2, 1))
