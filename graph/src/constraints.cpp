@@ -57,7 +57,7 @@ ConstraintViolation judge(const Symbol& symbol, ShapeEnv& shapes) {
   const bool is_narrowed = range.min > symbol.declared.min || range.max < symbol.declared.max;
   const int64_t divisor = known_divisor(now, *symbol.declared.hint);
   const std::string bounds = fmt::format("min={}{}", ceil_div(range.min, divisor).integer(),
-                                         range.max == INT64_MAX ? "" : fmt::format(", max={}", range.max / divisor));
+                                         range.max > INT64_MAX - divisor ? "" : fmt::format(", max={}", range.max / divisor));
   if (divisor > 1) return verdict(ConstraintKind::restricted, fmt::format("{} * Dim(\"{}_{}\", {})", divisor, symbol.name, divisor, bounds));
   if (is_narrowed) return verdict(ConstraintKind::narrowed, fmt::format("Dim(\"{}\", {})", symbol.name, bounds));
   return verdict(ConstraintKind::restricted, "Dim.AUTO, which takes the guard as given");

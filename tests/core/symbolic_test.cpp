@@ -100,7 +100,7 @@ TEST(SimplifierProperty, AgreesWithPlainIntegers) {
       pool.push_back(sample);
     }
     for (const int64_t number : {int64_t{1}, int64_t{2}, int64_t{-2}, int64_t{3}, int64_t{4}, int64_t{-5}, INT64_MAX / 3}) {
-      pool.push_back({number, {points.size(), number}});
+      pool.push_back({number, std::vector<std::optional<int64_t>>(points.size(), number)});
     }
     for (int step = 0; step < 25; ++step) {
       const Sample a = pool[random() % pool.size()];

@@ -114,7 +114,7 @@ TEST(Propagation, NeverGuessesAndGoesOnAfterAFailure) {
   const TextProgram parsed("input x: float32[2]; a = mylib.f(x); b = aten.relu(a); c: int8[3] = mylib.g(x); d: int8[9] = aten.relu(x)");
   const GraphFacts facts = propagate(parsed.program);
   ASSERT_EQ(facts.failures.size(), 2);
-  EXPECT_THAT(facts.failures[0].message, HasSubstr("register_operator"));
+  EXPECT_THAT(facts.failures[0].message, HasSubstr("how to register"));
   EXPECT_EQ(facts.failures[1].kind, FailureKind::upstream);
   EXPECT_EQ(to_string(facts.values[3], parsed.mode.shapes()), "int8[3]");
   EXPECT_EQ(to_string(facts.values[4], parsed.mode.shapes()), "float32[2]");

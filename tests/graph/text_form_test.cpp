@@ -113,14 +113,14 @@ TEST(TextForm, NumbersBodiesThatShareAName) {
 }
 
 TEST(TextForm, KeepsSettingsLabelsAndLocations) {
-  const std::string text = R"(settings(default_dtype=float64, autocast_cpu=bfloat16)
+  const std::string text = R"text(settings(default_dtype=float64, autocast_cpu=bfloat16)
 stack 0 "File \"m.py\", line 3\n  f(x)"
 
 input %"float32": float32[2]
 %0 = aten.relu(%"float32") with(grad_enabled=False, autocast_cpu=None) name "first"
 %"a\x1b[2Jb" = aten.relu(%0) with() at "m.py:3" module "layers.0" stack 0
 return %"a\x1b[2Jb"
-)";
+)text";
   expect_round_trip(text);
   EXPECT_THAT(reprinted(text, {.stacks = false}), HasSubstr("module \"layers.0\"\n"));
   EXPECT_THAT(reprinted(text, {.locations = false}), HasSubstr("with()\n"));

@@ -22,7 +22,7 @@ class Examples(CommandTest):
 
     def test_eight_marked_layers_have_one_body(self):
         output = self.run_program(program="example_trace").stdout
-        self.assertEqual((output.count("aten.linear"), output.count("invoke_subgraph")), (1, 8))
+        self.assertEqual((output.count("aten.linear"), output.count("invoke_subgraph(")), (1, 8))
 
     def test_the_benchmarks_count_calls_in_a_file(self):
         flags = ["--benchmark_format=json", "--benchmark_min_time=0.001", "--benchmark_filter=warm|fold"]

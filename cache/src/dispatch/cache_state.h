@@ -14,8 +14,8 @@ namespace refold::detail {
 
 class EntryTable {
  public:
-  [[gnu::always_inline]] Entry* find(const DispatchKey& key) const {
-    const auto found = entries_.find(key, key.hash());
+  [[gnu::always_inline]] Entry* find(const KeyView& key) const {
+    const auto found = entries_.find(key, key.hash);
     return found == entries_.end() ? nullptr : found->get();
   }
 
@@ -24,15 +24,15 @@ class EntryTable {
 
   struct Hash {
     size_t operator()(const Entry::Pointer& entry) const { return entry->hash; }
-    size_t operator()(const DispatchKey& key) const { return key.hash(); }
+    size_t operator()(const KeyView& key) const { return key.hash; }
   };
   struct Equal {
     using is_transparent = void;
     bool operator()(const Entry::Pointer& a, const Entry::Pointer& b) const {
       return same(a->words(), b->words());
     }
-    bool operator()(const Entry::Pointer& entry, const DispatchKey& key) const {
-      return same(entry->words(), key.words());
+    bool operator()(const Entry::Pointer& entry, const KeyView& key) const {
+      return same(entry->words(), key.words);
     }
     // Keys are a few words long, where a call to memcmp would cost more than the loop.
     static bool same(std::span<const uint64_t> a, std::span<const uint64_t> b) {

@@ -95,7 +95,7 @@ Dispatcher::Dispatcher(FakeMode& mode)
 
 Dispatcher::~Dispatcher() { cache_.detach(local_table_); }
 
-[[gnu::always_inline]] inline void Dispatcher::replay(Entry& entry, const DispatchKey& key) {
+[[gnu::always_inline]] inline void Dispatcher::replay(Entry& entry, const KeyView& key) {
   using Source = ResultStub::Source;
   ++entry.counts->hits;
   entry.was_used = true;
@@ -111,7 +111,7 @@ Dispatcher::~Dispatcher() { cache_.detach(local_table_); }
     if (stub.source == Source::new_storage) {
       *value++ = FakeTensor{stub.value.tensor().meta, StorageId{first_new + 2 * stub.position}};
     } else if (stub.source == Source::argument_storage) {
-      *value++ = FakeTensor{stub.value.tensor().meta, key.storages()[stub.position]};
+      *value++ = FakeTensor{stub.value.tensor().meta, key.storages[stub.position]};
     } else if (stub.source == Source::argument_origin) {
       *value++ = SymIntOutputStub::for_caller(stub.value, stub.position, key);
     } else {
@@ -125,20 +125,32 @@ Dispatcher::~Dispatcher() { cache_.detach(local_table_); }
   StorageId* written = written_.data();
   result_.written = {written, entry.written_count};
   for (const uint32_t position : entry.written()) {
-    const StorageId storage = key.storages()[position];
+    const StorageId storage = key.storages[position];
     *written++ = storage;
     if (began_as_constant(storage)) constants_.drop(storage);
   }
 }
 
+[[gnu::always_inline]] inline const CallResult& Dispatcher::replay_one_tensor(Entry& entry, const KeyView& key) {
+  ++entry.counts->hits;
+  entry.was_used = true;
+  const ResultStub& stub = entry.results().front();
+  const StorageId storage = entry.new_storages != 0 ? storages_.fresh() : key.storages[stub.position];
+  one_value_ = FakeTensor{stub.value.tensor().meta, storage};
+  return one_result_;
+}
+
 [[gnu::always_inline]] inline const CallResult& Dispatcher::call(
     OpId op, std::span<const Argument> arguments) {
-  DispatchKey& key = outermost_.key;
+  ShortKey buffers;
+  KeyView key;
   if (op != nullptr && body_log_ == nullptr && cache_.enabled && !cache_.crosscheck &&
       !channels::ops.enabled() && local_epoch_ == mode_.shapes().epoch() &&
-      key.build(*op, settings_id_, arguments)) [[likely]] {
+      buffers.build(*op, settings_id_, storages_.mode_bits, arguments, key)) [[likely]] {
     Entry* const entry = table_for(key).find(key);
-    if (entry != nullptr && !entry->bypass) [[likely]] {
+    if (entry != nullptr && entry->is_one_tensor) [[likely]]
+      return replay_one_tensor(*entry, key);
+    if (entry != nullptr && !entry->bypass) {
       replay(*entry, key);
       return result_;
     }
@@ -198,7 +210,7 @@ void Dispatcher::call_keyed(const Operator& op, std::span<const Argument> argume
   Outcome& outcome = scratch.outcome;
   const Restore<int> restore_rechecking(rechecking_, rechecking_ + (hit ? 1 : 0));
   std::optional<Verdict> verdict = compute(
-      op, complete_arguments(op, arguments, !key.origins().empty(), scratch.arguments), outcome);
+      op, complete_arguments(op, arguments, !key.origins.empty(), scratch.arguments), outcome);
   if (!verdict && remembered) verdict = Verdict{*remembered};
   if (!verdict && !scratch.recipe.derive(outcome, key, first_new, mode_.context())) {
     verdict = Verdict{BypassReason::uncacheable};
@@ -216,7 +228,7 @@ void Dispatcher::call_keyed(const Operator& op, std::span<const Argument> argume
   }
 
   // A result from before a symbol was replaced or narrowed might not be the shortest form now.
-  if (entry == nullptr && (!key.is_local() || epoch == shapes.epoch())) {
+  if (entry == nullptr && (!key.is_local || epoch == shapes.epoch())) {
     if (verdict) scratch.recipe = {};
     Entry::Pointer stored = Entry::make(key, scratch.recipe, counts);
     if (verdict) stored->bypass = verdict->reason;
@@ -340,7 +352,7 @@ const CallResult& Dispatcher::assume(OpId op, std::span<const Argument> argument
 }  // namespace detail
 
 // Defined here, so that the whole of a hit is one function.
-const CallResult& FakeMode::call(OpId op, std::span<const Argument> arguments) {
+[[gnu::flatten]] const CallResult& FakeMode::call(OpId op, std::span<const Argument> arguments) {
   return dispatcher_->call(op, arguments);
 }
 

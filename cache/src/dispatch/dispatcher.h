@@ -65,11 +65,12 @@ class Dispatcher {
   };
   enum class BypassStage : uint8_t { key, result, remembered };
 
-  EntryTable& table_for(const DispatchKey& key) {
-    return key.is_local() ? local_table_ : cache_.shared();
+  [[gnu::always_inline]] EntryTable& table_for(const KeyView& key) {
+    return key.is_local ? local_table_ : cache_.shared();
   }
   void drop_stale_entries();
-  void replay(Entry& entry, const DispatchKey& key);
+  const CallResult& replay_one_tensor(Entry& entry, const KeyView& key);
+  void replay(Entry& entry, const KeyView& key);
 
   const CallResult& dispatch(OpId op, std::span<const Argument> arguments);
   void call_uncached(const Operator& op, std::span<const Argument> arguments, Scratch& scratch);
@@ -114,6 +115,9 @@ class Dispatcher {
   std::vector<Argument> values_;
   std::vector<StorageId> written_;
   CallResult result_;
+  // The result of the usual hit, of which only the value changes.
+  Argument one_value_;
+  CallResult one_result_{{&one_value_, 1}};
 };
 
 }  // namespace refold::detail

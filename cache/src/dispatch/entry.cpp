@@ -34,7 +34,7 @@ class StoragePositions {
 
 }  // namespace
 
-bool Recipe::derive(const Outcome& outcome, const DispatchKey& key, StorageId first_new,
+bool Recipe::derive(const Outcome& outcome, const KeyView& key, StorageId first_new,
                     Context& context) {
   using Source = ResultStub::Source;
   results.clear();
@@ -47,18 +47,18 @@ bool Recipe::derive(const Outcome& outcome, const DispatchKey& key, StorageId fi
   for (const Argument& result : outcome.results) {
     if (result.is_tensor()) {
       const auto [meta, storage] = result.tensor();
-      if (is_symbolic(meta) && !key.is_local()) return false;
-      if (const auto position = among_arguments.find(key.storages(), storage)) {
+      if (is_symbolic(meta) && !key.is_local) return false;
+      if (const auto position = among_arguments.find(key.storages, storage)) {
         results.push_back({FakeTensor{meta}, *position, Source::argument_storage});
         continue;
       }
       const uint64_t differing = static_cast<uint64_t>(storage) ^ static_cast<uint64_t>(first_new);
-      if ((differing & DispatchKey::mode_mask) != 0 || storage < first_new) return false;
+      if ((differing & mode_mask) != 0 || storage < first_new) return false;
       const auto position = among_new.find(made, storage);
       results.push_back({FakeTensor{meta}, position.value_or(made.size()), Source::new_storage});
       if (!position) made.push_back(storage);
     } else if (result.is_symbolic_scalar()) {
-      if (!key.is_local()) return false;
+      if (!key.is_local) return false;
       const auto position = SymIntOutputStub::copied_argument(result, key);
       results.push_back({Argument::symbolic(result.kind(), result.expr(), Origin::none),
                          position.value_or(0),
@@ -73,26 +73,27 @@ bool Recipe::derive(const Outcome& outcome, const DispatchKey& key, StorageId fi
   new_storages = static_cast<uint32_t>(made.size());
 
   for (const StorageId storage : outcome.written) {
-    const auto position = among_arguments.find(key.storages(), storage);
+    const auto position = among_arguments.find(key.storages, storage);
     if (!position) return false;
     written.push_back(*position);
   }
   return true;
 }
 
-Entry::Pointer Entry::make(const DispatchKey& key, const Recipe& recipe, CallCounts& counts) {
+Entry::Pointer Entry::make(const KeyView& key, const Recipe& recipe, CallCounts& counts) {
   const Entry header{.counts = &counts,
-                     .hash = key.hash(),
-                     .word_count = static_cast<uint32_t>(key.words().size()),
+                     .hash = key.hash,
+                     .word_count = static_cast<uint32_t>(key.words.size()),
                      .result_count = static_cast<uint32_t>(recipe.results.size()),
                      .written_count = static_cast<uint32_t>(recipe.written.size()),
                      .new_storages = recipe.new_storages,
-                     .effects = recipe.effects};
-  const size_t bytes = sizeof(Entry) + key.words().size_bytes() +
+                     .effects = recipe.effects,
+ .is_one_tensor = recipe.results.size() == 1 && recipe.results[0].value.is_tensor() && recipe.written.empty() && recipe.effects == Effects::none};
+  const size_t bytes = sizeof(Entry) + key.words.size_bytes() +
                        std::span(recipe.results).size_bytes() +
                        std::span(recipe.written).size_bytes();
   Pointer entry(new (::operator new(bytes)) Entry(header));
-  std::uninitialized_copy(key.words().begin(), key.words().end(),
+  std::uninitialized_copy(key.words.begin(), key.words.end(),
                           const_cast<uint64_t*>(entry->words().data()));
   std::uninitialized_copy(recipe.results.begin(), recipe.results.end(),
                           const_cast<ResultStub*>(entry->results().data()));

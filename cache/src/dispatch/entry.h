@@ -19,14 +19,14 @@ struct SymIntOutputStub {
   static constexpr Origin marker(size_t position) { return static_cast<Origin>(position + 1); }
 
   /// The position of the argument that `result` copies, if it copies one.
-  static std::optional<uint32_t> copied_argument(const Argument& result, const DispatchKey& key) {
+  static std::optional<uint32_t> copied_argument(const Argument& result, const KeyView& key) {
     if (!result.is_symbolic_scalar()) return std::nullopt;
     const uint32_t position = static_cast<uint32_t>(result.origin()) - 1;
-    return position < key.origins().size() ? std::optional(position) : std::nullopt;
+    return position < key.origins.size() ? std::optional(position) : std::nullopt;
   }
 
-  static Argument for_caller(const Argument& result, uint32_t position, const DispatchKey& key) {
-    return Argument::symbolic(result.kind(), result.expr(), key.origins()[position]);
+  static Argument for_caller(const Argument& result, uint32_t position, const KeyView& key) {
+    return Argument::symbolic(result.kind(), result.expr(), key.origins[position]);
   }
 };
 
@@ -60,7 +60,7 @@ struct Recipe {
 
   /// `first_new` is the lowest storage id that the call could have made. False if the outcome
   /// involves a tensor or a symbol that the key does not account for.
-  bool derive(const Outcome& outcome, const DispatchKey& key, StorageId first_new,
+  bool derive(const Outcome& outcome, const KeyView& key, StorageId first_new,
               Context& context);
 
   friend bool operator==(const Recipe&, const Recipe&) = default;
@@ -74,7 +74,7 @@ struct Entry {
   };
   using Pointer = std::unique_ptr<Entry, Deleter>;
 
-  static Pointer make(const DispatchKey& key, const Recipe& recipe, CallCounts& counts);
+  static Pointer make(const KeyView& key, const Recipe& recipe, CallCounts& counts);
 
   std::span<const uint64_t> words() const {
     return {reinterpret_cast<const uint64_t*>(this + 1), word_count};
@@ -97,6 +97,8 @@ struct Entry {
   uint32_t written_count;
   uint32_t new_storages;
   Effects effects;
+  /// The call gives one tensor, and does nothing else.
+  bool is_one_tensor;
   bool was_used = false;
   /// If set, the entry holds no results: it remembers that this call cannot be cached.
   std::optional<BypassReason> bypass;

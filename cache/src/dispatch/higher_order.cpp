@@ -160,7 +160,7 @@ std::optional<Verdict> Dispatcher::run_bodies(const Operator& op,
   // Writes to the body's own intermediate values are no concern of the caller's.
   tsl::robin_set<uint64_t> seen;
   for (const StorageId storage : log.written) {
-    const uint64_t number = (static_cast<uint64_t>(storage) & ~DispatchKey::mode_mask) >> 1;
+    const uint64_t number = (static_cast<uint64_t>(storage) & ~mode_mask) >> 1;
     if (number <= counter_before >> 1 && seen.insert(number).second) {
       outcome.written.push_back(storage);
     }

@@ -5,10 +5,12 @@
 // the words and are collected beside them, for the entry's stubs to refer to by position.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "refold/cache/subgraph.h"
 #include "refold/core/constant_store.h"
 #include "refold/core/settings.h"
 
@@ -24,162 +26,167 @@ struct SymIntInputStub {
   }
 };
 
-class DispatchKey {
- public:
-  /// The bits of a `StorageId` that name its mode.
-  static constexpr uint64_t mode_mask = uint64_t{0xffff} << 48;
+/// A key that has been written, in buffers that it does not own.
+struct KeyView {
+  std::span<const uint64_t> words;
+  uint64_t hash = 0;
+  /// Of each tensor among the arguments, in order.
+  std::span<const StorageId> storages;
+  /// Of each symbolic scalar among the arguments, in order.
+  std::span<const Origin> origins;
+  /// The key has a symbol or a body, so it means something only within its mode.
+  bool is_local = false;
+};
 
+/// The bits of a `StorageId` that name its mode.
+inline constexpr uint64_t mode_mask = uint64_t{0xffff} << 48;
+
+/// Appends words to buffers that have room. As a local variable it stays in registers.
+class KeyWriter {
+ public:
+  KeyWriter(uint64_t* words, StorageId* storages, Origin* origins, const Operator& op, SettingsId settings)
+      : words_(words), next_(words), storages_(storages), origins_(origins) {
+    put(op.index | uint64_t{static_cast<uint32_t>(settings)} << 32);
+  }
+
+  [[gnu::always_inline]] void put(uint64_t word) {
+    *next_++ = word;
+    hash_ = (std::rotl(hash_, 26) ^ word) * 0x9e3779b97f4a7c15;
+  }
+
+  [[gnu::always_inline]] void put_list(size_t length) { put(static_cast<uint64_t>(ArgumentKind::list) | length << 8); }
+
+  /// For none, and the kinds from `integer` to `memory_format`. It takes one word or two.
+  [[gnu::always_inline]] void put_plain(const Argument& argument) {
+    constexpr uint64_t value_follows = 0x80;
+    const auto tag = static_cast<uint64_t>(argument.kind());
+    const uint64_t bits = argument.bits();
+    if (static_cast<int64_t>(bits << 8) >> 8 == static_cast<int64_t>(bits)) [[likely]]
+      return put(tag | bits << 8);
+    put(tag | value_follows);
+    put(bits);
+  }
+
+  [[gnu::always_inline]] void put_symbolic(const Argument& argument) {
+    origins_[origin_count_++] = argument.origin();
+    local_ |= 1;
+    put(SymIntInputStub{argument.kind(), argument.expr()}.word());
+  }
+
+  [[gnu::always_inline]] void put_body(uint64_t id) {
+    local_ |= 1;
+    put(static_cast<uint64_t>(ArgumentKind::subgraph) | id << 8);
+  }
+
+  /// The position of the first tensor with this storage; the next position if there is none.
+  [[gnu::always_inline]] uint64_t first_with(StorageId storage) const {
+    storages_[tensor_count_] = storage;
+    uint64_t first = 0;
+    while (storages_[first] != storage) ++first;
+    return first;
+  }
+
+  /// Bits 8-30 are `first_alias`, bit 31 says that it holds a constant, and 32-63 are the metadata.
+  [[gnu::always_inline]] void put_tensor(FakeTensor tensor, uint64_t first_alias, bool is_constant) {
+    const auto meta = static_cast<uint32_t>(tensor.meta);
+    storages_[tensor_count_++] = tensor.storage;
+    local_ |= meta;
+    put(static_cast<uint64_t>(ArgumentKind::tensor) | first_alias << 8 | uint64_t{is_constant} << 31 | uint64_t{meta} << 32);
+  }
+
+  [[gnu::always_inline]] KeyView view() const {
+    return {{words_, next_}, std::rotl(hash_, 26), {storages_, tensor_count_}, {origins_, origin_count_}, (local_ & 1) != 0};
+  }
+
+ private:
+  uint64_t* words_;
+  uint64_t* next_;
+  StorageId* storages_;
+  Origin* origins_;
+  size_t tensor_count_ = 0;
+  size_t origin_count_ = 0;
+  uint64_t hash_ = 0;
+  uint32_t local_ = 0;
+};
+
+/// The key of the usual call, on the stack: a few tensors of this mode, numbers and flat lists.
+class ShortKey {
+ public:
+  /// False for any other call, which `DispatchKey` then takes.
+  [[gnu::always_inline]] bool build(const Operator& op, SettingsId settings, uint64_t mode_bits,
+                                    std::span<const Argument> arguments, KeyView& key) {
+    const Schema& schema = op.schema;
+    const Argument* defaults = schema.defaults.data();
+    const size_t parameters = schema.defaults.size();
+    if (arguments.size() < schema.required || (arguments.size() | parameters) >= most_arguments) return false;
+    KeyWriter writer(words_, storages_, origins_, op, settings);
+    size_t items_left = most_items;
+    const auto add = [&](const Argument& argument) __attribute__((always_inline)) {
+      if (add_item(writer, argument, mode_bits)) return true;
+      if (argument.kind() == ArgumentKind::subgraph) return writer.put_body(argument.subgraph().id()), true;
+      if (!argument.is_list() || argument.items().size() > items_left) return false;
+      items_left -= argument.items().size();
+      writer.put_list(argument.items().size());
+      for (const Argument& item : argument.items()) {
+        if (!add_item(writer, item, mode_bits)) return false;
+      }
+      return true;
+    };
+    for (const Argument& argument : arguments) {
+      if (!add(argument)) return false;
+    }
+    for (size_t at = arguments.size(); at < parameters; ++at) {
+      if (!add(defaults[at])) return false;
+    }
+    key = writer.view();
+    return true;
+  }
+
+ private:
+  static constexpr size_t most_arguments = 32;
+  static constexpr size_t most_items = 32;
+
+  [[gnu::always_inline]] static bool add_item(KeyWriter& writer, const Argument& argument, uint64_t mode_bits) {
+    if (argument.is_tensor()) {
+      const FakeTensor tensor = argument.tensor();
+      if ((static_cast<uint64_t>(tensor.storage) & (mode_mask | 1)) != mode_bits) return false;
+      writer.put_tensor(tensor, writer.first_with(tensor.storage), false);
+    } else if (argument.kind() <= ArgumentKind::memory_format) {
+      writer.put_plain(argument);
+    } else if (argument.kind() <= ArgumentKind::sym_float) {
+      writer.put_symbolic(argument);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  uint64_t words_[1 + 2 * (most_arguments + most_items)];
+  StorageId storages_[most_arguments + most_items];
+  Origin origins_[most_arguments + most_items];
+};
+
+/// The key of any call.
+class DispatchKey : public KeyView {
+ public:
   DispatchKey(uint64_t mode_bits, const ConstantStore& constants);
 
   /// Fills in trailing defaults. False if an argument is missing or belongs to another mode.
   /// Allocates only for a key longer than any before it.
-  [[gnu::always_inline]] bool build(const Operator& op, SettingsId settings,
-                                    std::span<const Argument> arguments) {
-    const Schema& schema = op.schema;
-    if (arguments.size() < schema.required) return false;
-    Cursor cursor = start(arguments.size() + schema.defaults.size());
-    cursor.put(op.index | uint64_t{static_cast<uint32_t>(settings)} << 32);
-    for (const Argument& argument : arguments) {
-      if (!add(cursor, argument)) return false;
-    }
-    for (size_t at = arguments.size(); at < schema.defaults.size(); ++at) {
-      add(cursor, schema.defaults[at]);
-    }
-    length_ = cursor.next - words_.data();
-    hash_ = cursor.hash;
-    tensor_count_ = cursor.tensors;
-    local_ = (cursor.local & 1) != 0;
-    return true;
-  }
-
-  std::span<const uint64_t> words() const { return {words_.data(), length_}; }
-  uint64_t hash() const { return hash_; }
-  /// The key has a symbol or a body, so it means something only within its mode.
-  bool is_local() const { return local_; }
-  /// Of each tensor among the arguments, in order.
-  std::span<const StorageId> storages() const { return {storages_.data(), tensor_count_}; }
-  /// Of each symbolic scalar among the arguments, in order.
-  std::span<const Origin> origins() const { return {origins_.data(), origin_count_}; }
+  bool build(const Operator& op, SettingsId settings, std::span<const Argument> arguments);
 
  private:
-  // Kept in registers while a key is built.
-  struct Cursor {
-    uint64_t* next;
-    uint64_t hash;
-    uint32_t tensors;
-    uint32_t local;
-
-    void put(uint64_t word) {
-      *next++ = word;
-      const auto product = static_cast<__uint128_t>(hash ^ word) * 0x9e3779b97f4a7c15;
-      hash = static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
-    }
-  };
-
-  // Up to this many tensors, scanning for an alias is quicker than a table.
-  static constexpr uint32_t scanned_tensors = 32;
-
-  Cursor start(size_t arguments) {
-    origin_count_ = 0;
-    // No argument but text and lists takes more than two words, and those make their own room.
-    reserved_ = 1 + 2 * arguments;
-    if (reserved_ > capacity_) [[unlikely]]
-      grow();
-    return {words_.data(), 0x243f6a8885a308d3, 0, 0};
-  }
-
-  void reserve(Cursor& cursor, size_t words) {
-    reserved_ += words;
-    if (reserved_ > capacity_) [[unlikely]] {
-      const size_t used = cursor.next - words_.data();
-      grow();
-      cursor.next = words_.data() + used;
-    }
-  }
-
-  [[gnu::always_inline]] bool add(Cursor& cursor, const Argument& argument) {
-    if (!argument.is_list()) return add_item(cursor, argument);
-    const std::span<const Argument> items = argument.items();
-    reserve(cursor, 2 * items.size());
-    cursor.put(static_cast<uint64_t>(ArgumentKind::list) | items.size() << 8);
-    for (const Argument& item : items) {
-      if (!add_item(cursor, item)) return false;
-    }
-    return true;
-  }
-
-  [[gnu::always_inline]] bool add_item(Cursor& cursor, const Argument& argument) {
-    const ArgumentKind kind = argument.kind();
-    if (kind == ArgumentKind::tensor) return add_tensor(cursor, argument.tensor());
-    if (kind <= ArgumentKind::memory_format) {
-      const uint64_t bits = argument.bits();
-      if (static_cast<int64_t>(bits << 8) >> 8 == static_cast<int64_t>(bits)) {
-        cursor.put(static_cast<uint64_t>(kind) | bits << 8);
-      } else {
-        cursor.put(static_cast<uint64_t>(kind) | wide_tag);
-        cursor.put(bits);
-      }
-      return true;
-    }
-    if (argument.is_symbolic_scalar()) {
-      origins_[origin_count_++] = argument.origin();
-      cursor.local = 1;
-      cursor.put(SymIntInputStub{kind, argument.expr()}.word());
-      return true;
-    }
-    Cursor spilled = cursor;
-    const bool added = add_indirect(spilled, argument);
-    cursor = spilled;
-    return added;
-  }
-
-  // Bits 8-30 are the position of the first tensor with this storage, bit 31 says that it holds a
-  // constant, and bits 32-63 are the metadata.
-  [[gnu::always_inline]] bool add_tensor(Cursor& cursor, FakeTensor tensor) {
-    const auto meta = static_cast<uint32_t>(tensor.meta);
-    uint64_t word = static_cast<uint64_t>(ArgumentKind::tensor) | uint64_t{meta} << 32;
-    const uint64_t unusual = (static_cast<uint64_t>(tensor.storage) ^ mode_bits_) & (mode_mask | 1);
-    if (unusual != 0) [[unlikely]] {
-      if (unusual != 1) return false;
-      if (constants_->holds(tensor.storage)) word |= uint64_t{1} << 31;
-    }
-    StorageId* const storages = storages_.data();
-    storages[cursor.tensors] = tensor.storage;
-    uint32_t first = 0;
-    if (cursor.tensors < scanned_tensors) [[likely]] {
-      while (storages[first] != tensor.storage) ++first;
-    } else {
-      first = first_with_storage(cursor.tensors);
-      if (first >= max_tensors) return false;
-    }
-    ++cursor.tensors;
-    cursor.local |= meta;
-    cursor.put(word | first << 8);
-    return true;
-  }
-
-  bool add_indirect(Cursor& cursor, const Argument& argument);
+  bool add(KeyWriter& writer, const Argument& argument);
+  bool add_tensor(KeyWriter& writer, FakeTensor tensor);
   uint32_t first_with_storage(uint32_t position);
-  void grow();
-
-  // The value did not fit beside its tag, and is in the next word.
-  static constexpr uint64_t wide_tag = 0x80;
-  static constexpr uint32_t max_tensors = uint32_t{1} << 23;
 
   uint64_t mode_bits_;
   const ConstantStore* constants_;
-  size_t length_ = 0;
-  uint64_t hash_ = 0;
-  uint32_t tensor_count_ = 0;
-  uint32_t origin_count_ = 0;
-  bool local_ = false;
-  size_t reserved_ = 0;
-  // The size of each of the next three.
-  size_t capacity_ = 0;
-  std::vector<uint64_t> words_;
-  std::vector<StorageId> storages_;
-  std::vector<Origin> origins_;
-  // Open addressing over `storages_`, for long lists. A slot is a position plus one.
+  // These three have one size.
+  std::vector<uint64_t> word_buffer_;
+  std::vector<StorageId> storage_buffer_;
+  std::vector<Origin> origin_buffer_;
+  // Open addressing over the storages, for long lists. A slot is a position plus one.
   std::vector<uint32_t> storage_slots_;
 };
 

@@ -100,7 +100,7 @@ class GraphWriter {
     } else if (JsonObject fields; json.get(fields) == simdjson::SUCCESS) {
       copy_object(out_, fields, [&](std::string_view key, Json value) {
         std::string_view name;
-        if (key == "as_graph" && graphs != nullptr) {
+        if (key == "as_graph" && graphs != nullptr && chosen(json, key).key == key) {
           out_ += body(take_graph(*graphs), as<JsonObject>(value, key), false).json;
         } else if ((key == "name" || key == "as_name") && value.get(name) == simdjson::SUCCESS && renaming.contains(name)) {
           out_ += json_string(graph_.label(renaming.at(name).value()).name);
@@ -135,7 +135,7 @@ class GraphWriter {
 
   static GraphId take_graph(std::span<const Operand>& operands) {
     const auto found = std::ranges::find(operands, Operand::Kind::graph, &Operand::kind);
-    REFOLD_CHECK(found != operands.end());
+    if (found == operands.end()) throw FormatError("an argument has a graph in a field that refold does not know");
     const GraphId id = found->graph();
     operands = {found + 1, operands.end()};
     return id;

@@ -139,7 +139,7 @@ void LiteralReader::symbol() {
   }
   if (scanner_.accept(':')) {
     if (!scanner_.accept("float")) scanner_.fail_expecting("'float'");
-    symbols_[name] = mode_.shapes().create_data_dependent_float();
+    symbols_[name] = mode_.shapes().create_float_symbol(name);
     return;
   }
   SymbolSpec spec;
@@ -250,6 +250,9 @@ Argument LiteralReader::word_value() {
   } else if (scanner_.accept(':')) {
     text += fmt::format(":{}", scanner_.integer());
   }
+  // The kind may be one that only the writer of the text knew.
+  const std::string kind = text.substr(0, text.find(':'));
+  if (detail::is_identifier(kind)) device_kind(kind);
   if (const std::optional<Device> device = parse_device(text)) return *device;
   throw FormatError(fmt::format("{} is not a device", detail::shown(text)));
 }
