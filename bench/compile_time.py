@@ -24,8 +24,12 @@ def prepare(way: str, layers: int, width: int, trains: bool) -> tuple[Callable[[
 
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        hidden_size=width, intermediate_size=width * 11 // 4, num_attention_heads=max(2, width // 64),
-        num_hidden_layers=layers, vocab_size=1000, use_cache=False,
+        hidden_size=width,
+        intermediate_size=width * 11 // 4,
+        num_attention_heads=max(2, width // 64),
+        num_hidden_layers=layers,
+        vocab_size=1000,
+        use_cache=False,
     )
     model, tokens = transformers.LlamaModel(config).train(trains), torch.randint(1000, (2, 64))
     torch._dynamo.config.use_graph_deduplication = way == "deduplication"
@@ -67,8 +71,20 @@ def measure_run(layers: int, width: int, trains: bool) -> None:
 
 def in_fresh_process(way: str, layers: int, width: int, trains: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
-        command = [sys.executable, __file__, "--child", way, "--layers", str(layers), "--width", str(width)]
+        environment = os.environ | {
+            "TORCHINDUCTOR_CACHE_DIR": cache,
+            "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",
+        }
+        command = [
+            sys.executable,
+            __file__,
+            "--child",
+            way,
+            "--layers",
+            str(layers),
+            "--width",
+            str(width),
+        ]
         output = subprocess.check_output(command + ["--train"] * trains, env=environment, text=True)
     return json.loads(output.splitlines()[-1])
 
@@ -79,7 +95,9 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--train", action="store_true")
-    parser.add_argument("--run-time", action="store_true", help="compare the compiled models' speed")
+    parser.add_argument(
+        "--run-time", action="store_true", help="compare the compiled models' speed"
+    )
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child == "run":
@@ -89,11 +107,17 @@ def main() -> None:
     for layers in options.layers:
         if options.run_time:
             ratio = in_fresh_process("run", layers, options.width, options.train)["ratio"]
-            print(f"{layers} layers of width {options.width}: refold's model takes {ratio:.3f} times as long")
+            print(
+                f"{layers} layers of width {options.width}: refold's model takes {ratio:.3f} times as long"
+            )
             continue
         for way in options.ways:
             taken = in_fresh_process(way, layers, options.width, options.train)
-            share = f", {taken['own'] / taken['compile']:.1%} of it in refold" if way == "refold" else ""
+            share = (
+                f", {taken['own'] / taken['compile']:.1%} of it in refold"
+                if way == "refold"
+                else ""
+            )
             print(f"{layers} layers, {way}: {taken['compile']:.1f} s{share}", flush=True)
     return None
 

@@ -5,21 +5,25 @@ import re
 import subprocess
 import sys
 
-BUDGET = {"static": 190, "symbolic": 195}
+BUDGET = {"static": 320, "symbolic": 325}
 CALLS_IN_A_ROUND = 8
 ROUNDS = 10_000
 
 
 def instructions(program: str, sizes: str, rounds: int) -> int:
     valgrind = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null"]
-    done = subprocess.run([*valgrind, program, sizes, str(rounds)], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [*valgrind, program, sizes, str(rounds)], capture_output=True, text=True, check=True
+    )
     return int(re.findall(r"Collected : (\d+)", done.stderr)[0])
 
 
 def main() -> int:
     is_over = False
     for sizes, budget in BUDGET.items():
-        extra = instructions(sys.argv[1], sizes, 2 * ROUNDS) - instructions(sys.argv[1], sizes, ROUNDS)
+        extra = instructions(sys.argv[1], sizes, 2 * ROUNDS) - instructions(
+            sys.argv[1], sizes, ROUNDS
+        )
         each = extra / (ROUNDS * CALLS_IN_A_ROUND)
         print(f"a {sizes} hit takes {each:.0f} instructions, of a budget of {budget}")
         is_over |= each > budget

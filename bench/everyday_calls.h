@@ -17,7 +17,8 @@ struct EverydayCalls {
   };
 
   explicit EverydayCalls(bool is_symbolic) {
-    const SymInt rows = is_symbolic ? mode.shapes().create_symbol("s0", {.hint = 32, .min = 2}) : 32;
+    const SymInt rows =
+        is_symbolic ? mode.shapes().create_symbol("s0", {.hint = 32, .min = 2}) : 32;
     const FakeTensor x = mode.tensor({rows, 64}, DType::float32);
     const FakeTensor y = mode.tensor({rows, 64}, DType::float32);
     const FakeTensor weight = mode.tensor({64, 64}, DType::float32);

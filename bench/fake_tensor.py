@@ -40,7 +40,10 @@ def with_refold(refold: Path, archive: Path) -> FirstPass:
     """The median over fresh processes."""
     command = [str(refold), "propagate", str(archive), "--json"]
     runs = [json.loads(subprocess.check_output(command)) for _ in range(9)]
-    seconds, cache = statistics.median(run["seconds"]["propagate"] for run in runs), runs[0]["cache"]
+    seconds, cache = (
+        statistics.median(run["seconds"]["propagate"] for run in runs),
+        runs[0]["cache"],
+    )
     return FirstPass(seconds, cache["hits"], cache["misses"], cache["bypasses"])
 
 

@@ -44,9 +44,15 @@ void time_folding(benchmark::State& state, Pattern pattern) {
 }  // namespace
 
 void register_scaling() {
-  for (const auto& named : {std::pair{"layered", Pattern::layered}, {"one_operator", Pattern::one_operator}, {"no_repeats", Pattern::no_repeats}}) {
-    add(std::string("fold/") + named.first, [pattern = named.second](benchmark::State& state) { time_folding(state, pattern); })
-        ->Arg(100'000)->Arg(1'000'000)->Iterations(3)->Unit(benchmark::kMillisecond);
+  for (const auto& named : {std::pair{"layered", Pattern::layered},
+                            {"one_operator", Pattern::one_operator},
+                            {"no_repeats", Pattern::no_repeats}}) {
+    add(std::string("fold/") + named.first,
+        [pattern = named.second](benchmark::State& state) { time_folding(state, pattern); })
+        ->Arg(100'000)
+        ->Arg(1'000'000)
+        ->Iterations(3)
+        ->Unit(benchmark::kMillisecond);
   }
 }
 

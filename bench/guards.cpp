@@ -10,12 +10,15 @@ namespace {
 
 void time_guards(benchmark::State& state, bool is_symbolic) {
   Context context;
-  CompiledFunction<int()> function(context, Function({"f", "f.py", 1}), {}, [](CompileRequest&) { return [] { return 0; }; }, {.job_id = ""});
+  CompiledFunction<int()> function(context, Function({"f", "f.py", 1}), {},
+                                   [](CompileRequest&) { return [] { return 0; }; },
+                                   {.job_id = ""});
   std::array<SymInt, 3> sizes{4, 32, 64};
   const std::array<SymInt, 3> strides{2048, 64, 1};
   std::vector<CallInput> inputs;
   for (const char* name : {"a", "b", "c", "d", "e", "f", "g", "h"}) {
-    inputs.push_back(CallInput::tensor(name, {.sizes = sizes, .strides = strides}, inputs.size() + 1));
+    inputs.push_back(
+        CallInput::tensor(name, {.sizes = sizes, .strides = strides}, inputs.size() + 1));
   }
   const CallInputs call{inputs};
   function.call(call);

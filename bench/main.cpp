@@ -18,8 +18,10 @@ int main(int argc, char** argv) {
     if (argc == 1) {
       register_calls();
       register_guards();
-      register_model("transformer80.static", [](refold::FakeMode& mode) { return transformer(mode, 80, false); });
-      register_model("transformer80.symbolic", [](refold::FakeMode& mode) { return transformer(mode, 80, true); });
+      register_model("transformer80.static",
+                     [](refold::FakeMode& mode) { return transformer(mode, 80, false); });
+      register_model("transformer80.symbolic",
+                     [](refold::FakeMode& mode) { return transformer(mode, 80, true); });
       register_scaling();
     }
     benchmark::RunSpecifiedBenchmarks();

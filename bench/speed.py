@@ -22,27 +22,54 @@ class Timings:
     """The fastest of a few repetitions of each benchmark, since the machine may be shared."""
 
     def __init__(self, *command: str | Path) -> None:
-        flags = ["--benchmark_format=json", "--benchmark_repetitions=5", "--benchmark_min_time=0.03", "--benchmark_enable_random_interleaving=true"]
+        flags = [
+            "--benchmark_format=json",
+            "--benchmark_repetitions=5",
+            "--benchmark_min_time=0.03",
+            "--benchmark_enable_random_interleaving=true",
+        ]
         runs = json.loads(subprocess.check_output([*command, *flags]))["benchmarks"]
-        runs = sorted((run for run in runs if run["run_type"] == "iteration"), key=lambda run: -run["real_time"])
+        runs = sorted(
+            (run for run in runs if run["run_type"] == "iteration"),
+            key=lambda run: -run["real_time"],
+        )
         self.runs: dict[str, Any] = {run["name"].split("/iterations")[0]: run for run in runs}
 
     def __getitem__(self, name: str) -> float:
         return self.runs[name]["real_time"] * NANOSECONDS[self.runs[name]["time_unit"]]
 
     def mean(self, prefix: str) -> float:
-        return statistics.geometric_mean(self[name] for name in self.runs if name.startswith(prefix))
+        return statistics.geometric_mean(
+            self[name] for name in self.runs if name.startswith(prefix)
+        )
 
 
 def libtorch_nanoseconds() -> float:
     from torch.utils import cpp_extension
 
     includes = [f"-isystem{path}" for path in cpp_extension.include_paths()]
-    libraries = [flag for path in cpp_extension.library_paths() for flag in (f"-L{path}", f"-Wl,-rpath,{path}")]
+    libraries = [
+        flag
+        for path in cpp_extension.library_paths()
+        for flag in (f"-L{path}", f"-Wl,-rpath,{path}")
+    ]
     source = Path(__file__).parent / "libtorch/meta_calls.cc"
     with tempfile.TemporaryDirectory() as folder:
         links = ["-ltorch_cpu", "-lc10", "-Wl,--allow-shlib-undefined"]
-        subprocess.run(["c++", "-std=c++20", "-O2", *includes, source, "-o", f"{folder}/calls", *libraries, *links], check=True)
+        subprocess.run(
+            [
+                "c++",
+                "-std=c++20",
+                "-O2",
+                *includes,
+                source,
+                "-o",
+                f"{folder}/calls",
+                *libraries,
+                *links,
+            ],
+            check=True,
+        )
         lines = subprocess.check_output([f"{folder}/calls"], text=True).splitlines()
     return statistics.geometric_mean(float(line.split()[1]) for line in lines)
 
@@ -60,7 +87,11 @@ def row(work: str, ours: float, peer: str, theirs: float) -> None:
     def shown(nanoseconds: float) -> str:
         return f"{nanoseconds:,.1f} ns" if nanoseconds < 1e4 else f"{nanoseconds / 1e6:,.2f} ms"
 
-    ratio = f"{theirs / ours:,.2f} times faster" if theirs > ours else f"{ours / theirs:,.2f} times as long"
+    ratio = (
+        f"{theirs / ours:,.2f} times faster"
+        if theirs > ours
+        else f"{ours / theirs:,.2f} times as long"
+    )
     print(f"| {work} | {shown(ours)} | {peer} | {shown(theirs)} | {ratio} |", flush=True)
 
 
@@ -72,15 +103,27 @@ def print_calls(bench: Path, with_libtorch: bool) -> None:
     row("A hit", hit, "A robin_map probe", calls["probe"])
     row("A hit", hit, "The uncached rule", calls.mean("uncached/static/"))
     row("A symbolic hit", calls.mean("hit/symbolic/"), "A static hit", hit)
-    row("A hit on a body of 5,000 nodes", calls["hit/invoke_subgraph/5000"], "Of 50", calls["hit/invoke_subgraph/50"])
+    row(
+        "A hit on a body of 5,000 nodes",
+        calls["hit/invoke_subgraph/5000"],
+        "Of 50",
+        calls["hit/invoke_subgraph/50"],
+    )
     for sizes in ("static", "symbolic"):
         row(f"A {sizes} guard hit on 8 tensors", calls[f"guard_hit/{sizes}"], "A hit", hit)
-    one, two = (1e9 / calls.runs[f"throughput/real_time/threads:{n}"]["items_per_second"] for n in (1, 2))
+    one, two = (
+        1e9 / calls.runs[f"throughput/real_time/threads:{n}"]["items_per_second"] for n in (1, 2)
+    )
     row("A hit, with two threads", two, "With one", one)
     for pattern in ("layered", "one_operator", "no_repeats"):
         small, large = (f"fold/{pattern}/{nodes}" for nodes in (100_000, 1_000_000))
         memory = calls.runs[large]["peak_mb"] / calls.runs[small]["peak_mb"]
-        row(f"Folding 1,000,000 nodes, {pattern} ({memory:.1f} times the memory)", calls[large], "100,000", calls[small])
+        row(
+            f"Folding 1,000,000 nodes, {pattern} ({memory:.1f} times the memory)",
+            calls[large],
+            "100,000",
+            calls[small],
+        )
     print({name: calls.runs["memory"][name] for name in ("bytes_per_shape", "bytes_per_entry")})
 
 
@@ -88,17 +131,29 @@ def print_archive(programs: Path, archive: Path) -> None:
     name, timings = archive.stem, Timings(programs / "refold_bench", archive)
     theirs, ours = with_pytorch(archive), with_refold(programs / "refold", archive)
     share = ours.hits / (ours.hits + ours.misses + sum(ours.bypasses.values()))
-    row(f"First pass, {name} ({share:.1%} hits)", 1e9 * ours.seconds, "FakeTensor", 1e9 * theirs.seconds)
+    row(
+        f"First pass, {name} ({share:.1%} hits)",
+        1e9 * ours.seconds,
+        "FakeTensor",
+        1e9 * theirs.seconds,
+    )
     row(f"Warm pass, {name}", timings[f"{name}/warm_pass"], "No cache", timings[f"{name}/no_cache"])
     row(f"Folding {name}", timings[f"{name}/fold"], "Its first pass", timings[f"{name}/first_pass"])
-    row(f"refold analyze {name}", process_nanoseconds(programs / "refold", "analyze", archive), "simdjson", timings[f"{name}/simdjson"])
+    row(
+        f"refold analyze {name}",
+        process_nanoseconds(programs / "refold", "analyze", archive),
+        "simdjson",
+        timings[f"{name}/simdjson"],
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("archives", type=Path, nargs="*")
     parser.add_argument("--bin", type=Path, default=Path("build/release/bin"))
-    parser.add_argument("--libtorch", action="store_true", help="also build and time libtorch's calls")
+    parser.add_argument(
+        "--libtorch", action="store_true", help="also build and time libtorch's calls"
+    )
     options = parser.parse_args()
     print_calls(options.bin / "refold_bench", options.libtorch)
     for archive in options.archives:

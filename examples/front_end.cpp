@@ -51,7 +51,8 @@ Model::Artifact compile_model(refold::CompileRequest& request) {
 uint64_t run(Model& model, int64_t batch, int64_t width = 16) {
   const std::array<refold::SymInt, 2> sizes{batch, width};
   const std::array<refold::SymInt, 2> strides{width, 1};
-  const refold::CallInput x = refold::CallInput::tensor("x", {.sizes = sizes, .strides = strides}, /*storage=*/1);
+  const refold::CallInput x =
+      refold::CallInput::tensor("x", {.sizes = sizes, .strides = strides}, /*storage=*/1);
   return model.call({.inputs = {&x, 1}});
 }
 
@@ -62,13 +63,16 @@ void show_trouble(refold::Context& context, Model& model) {
     std::cout << "failed: " << error.what() << '\n';
   }
   refold::CompileId forward;
-  Model hesitant(context, refold::Function({"hesitant", "model.toy", 9}), {}, [&](refold::CompileRequest& request) {
-    if (request.id().attempt == 0) request.restart("the first plan needs too much memory");
-    forward = request.id();
-    return compile_model(request);
-  });
+  Model hesitant(context, refold::Function({"hesitant", "model.toy", 9}), {},
+                 [&](refold::CompileRequest& request) {
+                   if (request.id().attempt == 0)
+                     request.restart("the first plan needs too much memory");
+                   forward = request.id();
+                   return compile_model(request);
+                 });
   run(hesitant, 4);
-  refold::CompileScope::backward(forward).run([] { refold::metrics::set("graph_op_count", int64_t{7}); });
+  refold::CompileScope::backward(forward).run(
+      [] { refold::metrics::set("graph_op_count", int64_t{7}); });
   const refold::CompiledAutogradScope autograd(3);
   Model gradient(context, refold::Function({"gradient", "model.toy", 12}), {}, compile_model);
   run(gradient, 4);
@@ -79,10 +83,12 @@ void show_trouble(refold::Context& context, Model& model) {
 int main(int argc, char** argv) {
   refold::register_operator("toy::gate(Tensor x) -> Tensor", gate);
   int step = 0;
-  const refold::Registration hook = refold::add_user_context_hook([&] { return "step " + std::to_string(step); });
+  const refold::Registration hook =
+      refold::add_user_context_hook([&] { return "step " + std::to_string(step); });
 
   refold::Context context;
-  Model model(context, refold::Function({"model", "model.toy", 1}), /*uncompiled=*/{}, compile_model);
+  Model model(context, refold::Function({"model", "model.toy", 1}), /*uncompiled=*/{},
+              compile_model);
   for (const int64_t batch : {4, 8, 16}) {
     refold::set_logs(step++ == 0 ? "hierarchical_compile" : "recompiles");
     const uint64_t nodes = run(model, batch);

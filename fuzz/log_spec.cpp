@@ -1,10 +1,9 @@
 // Log specs and compile ids. No message about one may hold a control character.
 #include <algorithm>
 
+#include "exercise.h"
 #include "refold/logging/error.h"
 #include "refold/logging/sink.h"
-
-#include "exercise.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace refold;

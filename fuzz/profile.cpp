@@ -1,8 +1,8 @@
 // Stored profiles. One that parses must survive being stored again.
 #include "refold/cache/profile.h"
-#include "refold/logging/error.h"
 
 #include "exercise.h"
+#include "refold/logging/error.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace refold;

@@ -65,7 +65,8 @@ class ScratchFolder {
 
   std::vector<std::string> files() const {
     std::vector<std::string> names;
-    for (const auto& entry : std::filesystem::recursive_directory_iterator(path)) names.push_back(entry.path().lexically_relative(path));
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(path))
+      names.push_back(entry.path().lexically_relative(path));
     std::sort(names.begin(), names.end());
     return names;
   }

@@ -1,4 +1,5 @@
-// The calls of everyday_calls.h on libtorch's meta tensors. `speed.py --libtorch` builds and runs it.
+// The calls of everyday_calls.h on libtorch's meta tensors. `speed.py --libtorch` builds and runs
+// it.
 #include <ATen/ATen.h>
 
 #include <algorithm>

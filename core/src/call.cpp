@@ -177,7 +177,11 @@ void* CallArena::allocate_bytes(size_t bytes) {
 
 Call::Call(const Operator& op, std::span<const Argument> arguments,
            const RuleEnvironment& environment, Outcome& outcome)
-    : op(op), arguments(arguments), environment(environment), outcome(outcome), epoch(environment.shapes.epoch()) {
+    : op(op),
+      arguments(arguments),
+      environment(environment),
+      outcome(outcome),
+      epoch(environment.shapes.epoch()) {
   check_argument_types(*this);
   first_tensor = arena.allocate<size_t>(arguments.size() + 1);
   size_t count = 0;

@@ -37,8 +37,8 @@ uint64_t packed_fields(const TensorMeta& meta) {
 uint64_t hash_of(const TensorMeta& meta) {
   uint64_t hash = fold_word(fold_word(0, packed_fields(meta)), untagged_bits(meta.offset));
   for (size_t i = 0; i < meta.sizes.size(); ++i) {
-    hash = fold_word(hash, untagged_bits(meta.sizes[i]) ^
-                               std::rotl(untagged_bits(meta.strides[i]), 27));
+    hash = fold_word(hash,
+                     untagged_bits(meta.sizes[i]) ^ std::rotl(untagged_bits(meta.strides[i]), 27));
   }
   return hash;
 }

@@ -5,7 +5,8 @@
 
 namespace refold::detail {
 
-/// The device that a tensor asked for on `device` reports: `cuda` is `cuda:0`, and `cpu:0` is `cpu`.
+/// The device that a tensor asked for on `device` reports: `cuda` is `cuda:0`, and `cpu:0` is
+/// `cpu`.
 constexpr Device resolved(Device device) {
   if (device.kind == DeviceKind::cpu || device.kind == DeviceKind::meta) return {device.kind};
   return device.index < 0 ? Device{device.kind, 0} : device;

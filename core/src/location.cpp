@@ -6,7 +6,8 @@ std::string user_source_line(std::string_view stack) {
   constexpr std::string_view opening = "File \"";
   constexpr std::string_view closing = "\", line ";
   std::string innermost;
-  for (size_t at = 0; (at = stack.rfind(opening)) != std::string_view::npos; stack = stack.substr(0, at)) {
+  for (size_t at = 0; (at = stack.rfind(opening)) != std::string_view::npos;
+       stack = stack.substr(0, at)) {
     const std::string_view frame = stack.substr(at + opening.size());
     const size_t end = frame.find(closing);
     if (end == std::string_view::npos) continue;

@@ -15,11 +15,13 @@ namespace {
 ValueType value_type_named(std::string_view name) {
   using enum ValueType;
   static constexpr std::pair<std::string_view, ValueType> types[] = {
-      {"Tensor", tensor},   {"int", integer},   {"SymInt", integer},
-      {"bool", boolean},    {"SymBool", boolean}, {"float", floating},
-      {"SymFloat", floating}, {"Scalar", scalar}, {"complex", scalar},
-      {"str", string},      {"ScalarType", dtype}, {"Device", device},
-      {"Layout", layout},   {"MemoryFormat", memory_format}};
+      {"Tensor", tensor},     {"int", integer},
+      {"SymInt", integer},    {"bool", boolean},
+      {"SymBool", boolean},   {"float", floating},
+      {"SymFloat", floating}, {"Scalar", scalar},
+      {"complex", scalar},    {"str", string},
+      {"ScalarType", dtype},  {"Device", device},
+      {"Layout", layout},     {"MemoryFormat", memory_format}};
   for (const auto& [known, type] : types) {
     if (known == name) return type;
   }

@@ -45,7 +45,8 @@ struct GraphBuilder::State {
   // The context shortens PyTorch's names, so the whole name goes in as one more parameter.
   OpId operator_of(const NewNode& node, size_t arguments) const {
     if (!node.argument_names.empty() && node.argument_names.size() != arguments) {
-      throw UsageError(fmt::format("{}: there are {} argument names for {} arguments", node.op, node.argument_names.size(), arguments));
+      throw UsageError(fmt::format("{}: there are {} argument names for {} arguments", node.op,
+                                   node.argument_names.size(), arguments));
     }
     std::vector<std::string_view> names(node.argument_names.begin(), node.argument_names.end());
     names.resize(arguments);
@@ -73,7 +74,8 @@ class CallCollector {
  public:
   CallCollector(const Graph& original, const detail::FoldedWithIds& folded)
       : original_(original), program_(folded.folded.program), calls_(folded.bodies.size()) {
-    for (size_t number = 0; number < folded.bodies.size(); ++number) numbers_[folded.bodies[number]] = number;
+    for (size_t number = 0; number < folded.bodies.size(); ++number)
+      numbers_[folded.bodies[number]] = number;
   }
 
   std::vector<std::vector<RegionCall>> collect() && {
@@ -85,26 +87,32 @@ class CallCollector {
 
  private:
   // Returns the tags of the graph's outputs.
-  std::vector<Tag> walk(const Graph& graph, std::span<const Tag> inputs, std::optional<size_t> body, size_t call) {
+  std::vector<Tag> walk(const Graph& graph, std::span<const Tag> inputs, std::optional<size_t> body,
+                        size_t call) {
     std::vector<Tag> tags(graph.value_count(), no_tag);
     for (size_t at = 0; at < inputs.size(); ++at) tags[index(graph.inputs()[at])] = inputs[at];
     const auto tags_of = [&](std::span<const Operand> operands) {
       std::vector<Tag> found(operands.size());
-      std::ranges::transform(operands, found.begin(), [&](Operand operand) { return tags[index(operand.value())]; });
+      std::ranges::transform(operands, found.begin(),
+                             [&](Operand operand) { return tags[index(operand.value())]; });
       return found;
     };
     for (const Node& node : graph.nodes()) {
       if (node.op->higher_order == HigherOrder::no) {
         const Node& own = original_.nodes()[next_++];
-        for (uint32_t at = 0; at < node.result_count; ++at) tags[index(node.result(at))] = original_.label(own.result(at)).tag;
+        for (uint32_t at = 0; at < node.result_count; ++at)
+          tags[index(node.result(at))] = original_.label(own.result(at)).tag;
         continue;
       }
       const GraphId callee = graph.operands(node)[0].graph();
       const size_t number = numbers_.at(callee);
-      RegionCall made{.operands = tags_of(graph.operands(node).subspan(1)), .parent = body, .parent_call = call};
+      RegionCall made{.operands = tags_of(graph.operands(node).subspan(1)),
+                      .parent = body,
+                      .parent_call = call};
       const uint32_t first = next_;
       made.results = walk(program_.graph(callee), made.operands, number, calls_[number].size());
-      for (uint32_t at = first; at < next_; ++at) made.nodes.push_back(original_.label(NodeId{at}).tag);
+      for (uint32_t at = first; at < next_; ++at)
+        made.nodes.push_back(original_.label(NodeId{at}).tag);
       std::ranges::copy(made.results, tags.begin() + node.first_result);
       calls_[number].push_back(std::move(made));
     }
@@ -127,14 +135,16 @@ GraphBuilder& GraphBuilder::operator=(GraphBuilder&&) noexcept = default;
 
 Operand GraphBuilder::constant(const Argument& attribute) {
   for_each_leaf({&attribute, 1}, [](const Argument& leaf) {
-    if (leaf.is_symbolic_scalar()) throw UsageError("a symbolic scalar is a value, and not a constant");
+    if (leaf.is_symbolic_scalar())
+      throw UsageError("a symbolic scalar is a value, and not a constant");
   });
   return state_->program.context().intern(attribute);
 }
 
 ValueId GraphBuilder::add_input(const NewValue& input) {
   const Argument value = state_->lasting(input.value);
-  return state_->note(state_->graph.add_input({state_->program.keep(input.name), input.tag}), value);
+  return state_->note(state_->graph.add_input({state_->program.keep(input.name), input.tag}),
+                      value);
 }
 
 std::span<const ValueId> GraphBuilder::add_node(const NewNode& node) {
@@ -143,17 +153,24 @@ std::span<const ValueId> GraphBuilder::add_node(const NewNode& node) {
   std::vector<StorageId> written;
   for (const ValueId value : node.writes) {
     state.require_value(value);
-    if (!state.facts.value(value).is_tensor()) throw UsageError(fmt::format("{}: only a tensor can be written to", node.op));
+    if (!state.facts.value(value).is_tensor())
+      throw UsageError(fmt::format("{}: only a tensor can be written to", node.op));
     written.push_back(state.facts.value(value).tensor().storage);
   }
   std::vector<Argument> results(node.results.size());
-  std::ranges::transform(node.results, results.begin(), [&](const NewValue& result) { return state.lasting(result.value); });
+  std::ranges::transform(node.results, results.begin(),
+                         [&](const NewValue& result) { return state.lasting(result.value); });
 
   const SettingsId settings = state.program.mode().settings_id();
-  state.graph.add_node({op, node.operands, {state.program.keep(node.name), node.tag}, state.program.keep(node.location),
-                        settings == state.program.settings() ? std::nullopt : std::optional(settings)});
-  state.facts.nodes.push_back({settings, static_cast<uint32_t>(state.facts.writes.size()), static_cast<uint32_t>(written.size()),
-                               node.effects, true, node.changes_metadata});
+  state.graph.add_node(
+      {op,
+       node.operands,
+       {state.program.keep(node.name), node.tag},
+       state.program.keep(node.location),
+       settings == state.program.settings() ? std::nullopt : std::optional(settings)});
+  state.facts.nodes.push_back({settings, static_cast<uint32_t>(state.facts.writes.size()),
+                               static_cast<uint32_t>(written.size()), node.effects, true,
+                               node.changes_metadata});
   state.facts.writes.insert(state.facts.writes.end(), written.begin(), written.end());
   state.last_results.clear();
   for (size_t at = 0; at < results.size(); ++at) {
@@ -176,7 +193,8 @@ Regions GraphBuilder::find_regions(const FoldOptions& options) const {
   root.set_outputs(state_->outputs);
   program.set_root(program.add_graph(std::move(root)));
   detail::FoldedWithIds folded = detail::fold_program(program, state_->facts, options, true);
-  Regions regions{CallCollector(program.root(), folded).collect(), std::move(folded.folded.analysis)};
+  Regions regions{CallCollector(program.root(), folded).collect(),
+                  std::move(folded.folded.analysis)};
   regions.analysis.declared_pure.clear();
   return regions;
 }
@@ -187,7 +205,8 @@ std::optional<Mismatch> GraphBuilder::first_mismatch(const GraphBuilder& other) 
   left.set_outputs(state_->outputs);
   right.set_outputs(other.state_->outputs);
   const auto entered = [](const State& state, const Graph& graph) {
-    return detail::EnteredGraph{state.program, graph, state.facts.values, state.program.settings(), &state.facts};
+    return detail::EnteredGraph{state.program, graph, state.facts.values, state.program.settings(),
+                                &state.facts};
   };
   return detail::first_mismatch(entered(*state_, left), entered(*other.state_, right));
 }

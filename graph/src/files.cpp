@@ -20,19 +20,25 @@ namespace fs = std::filesystem;
 constexpr std::string_view legacy_graph_member = "serialized_exported_program.json";
 
 [[noreturn]] void refuse_foreign(std::string_view what) {
-  throw FormatError(fmt::format(
-      "this is {}, not an exported program; make one with torch.export.save(torch.export.export(model, example_inputs), \"model.pt2\")", what));
+  throw FormatError(
+      fmt::format("this is {}, not an exported program; make one with "
+                  "torch.export.save(torch.export.export(model, example_inputs), \"model.pt2\")",
+                  what));
 }
 
 void refuse_if_binary(std::string_view start) {
-  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) throw FormatError("the text is UTF-16; save it as UTF-8");
+  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff"))
+    throw FormatError("the text is UTF-16; save it as UTF-8");
   if (start.starts_with('\x80')) refuse_foreign("a pickle, such as a checkpoint from torch.save");
   if (start.starts_with("GGUF")) refuse_foreign("a GGUF file of weights");
-  if (start.size() > 9 && start[7] == '\0' && start[8] == '{') refuse_foreign("a safetensors file of weights");
+  if (start.size() > 9 && start[7] == '\0' && start[8] == '{')
+    refuse_foreign("a safetensors file of weights");
   if (start.starts_with('\x08')) refuse_foreign("an ONNX model or another protobuf");
-  if (start.starts_with("version https://git-lfs")) throw FormatError("this is a Git LFS pointer; fetch the file with git lfs pull");
+  if (start.starts_with("version https://git-lfs"))
+    throw FormatError("this is a Git LFS pointer; fetch the file with git lfs pull");
   if (start.starts_with("PK")) {
-    if (start.size() > 2 && start[2] < '\t') throw FormatError("an archive must be a regular file, and cannot come through a pipe");
+    if (start.size() > 2 && start[2] < '\t')
+      throw FormatError("an archive must be a regular file, and cannot come through a pipe");
   }
   if (std::ranges::any_of(start.substr(0, 256), [](char c) { return c >= 0 && c < '\t'; })) {
     refuse_foreign("a binary file of an unknown kind");
@@ -53,13 +59,15 @@ std::string_view model_name(std::string_view member) {
   const std::string_view file = member.substr(slash + 1);
   if (file == legacy_graph_member) return "model";
   const std::string_view folder = member.substr(0, slash + 1);
-  const bool is_model = file.ends_with(".json") && (folder == "models/" || folder.ends_with("/models/"));
+  const bool is_model =
+      file.ends_with(".json") && (folder == "models/" || folder.ends_with("/models/"));
   return is_model ? file.substr(0, file.size() - 5) : std::string_view();
 }
 
 [[noreturn]] void refuse_archive(const std::vector<std::string>& members) {
   const auto holds = [&](std::string_view part) {
-    return std::ranges::any_of(members, [&](const std::string& name) { return name.find(part) != std::string::npos; });
+    return std::ranges::any_of(
+        members, [&](const std::string& name) { return name.find(part) != std::string::npos; });
   };
   if (holds("aotinductor/")) refuse_foreign("an archive with only compiled code from AOTInductor");
   if (holds("constants.pkl") && holds("code/")) refuse_foreign("a TorchScript archive");
@@ -78,7 +86,9 @@ size_t choose_model(const std::vector<std::string>& members, std::string_view wa
   }
   if (matches.size() == 1) return matches[0];
   if (names.empty()) refuse_archive(members);
-  if (matches.empty()) throw UsageError(fmt::format("there is no model {}; it holds {}", detail::shown(wanted), names));
+  if (matches.empty())
+    throw UsageError(
+        fmt::format("there is no model {}; it holds {}", detail::shown(wanted), names));
   throw UsageError(fmt::format("it holds several models; choose one of {} with --model", names));
 }
 
@@ -118,10 +128,12 @@ Program load_program(const fs::path& path, FakeMode& mode, const LoadOptions& op
       return pt2::read_json(source->archive->read(source->graph_member), mode, source);
     });
   }
-  return read_text_or_json(naming_the_file(path.string(), [&] {
-    refuse_if_binary(start);
-    return pt2::PaddedText::read_file(path);
-  }), mode, path.string());
+  return read_text_or_json(naming_the_file(path.string(),
+                                           [&] {
+                                             refuse_if_binary(start);
+                                             return pt2::PaddedText::read_file(path);
+                                           }),
+                           mode, path.string());
 }
 
 Program read_program(std::string_view contents, FakeMode& mode, std::string_view origin) {
@@ -130,21 +142,27 @@ Program read_program(std::string_view contents, FakeMode& mode, std::string_view
 
 FileFormat output_format(const Program& program, const fs::path& path, const SaveOptions& options) {
   const auto& source = program.source();
-  const FileFormat richest = !source ? FileFormat::text : source->archive ? FileFormat::pt2 : FileFormat::json;
+  const FileFormat richest = !source           ? FileFormat::text
+                             : source->archive ? FileFormat::pt2
+                                               : FileFormat::json;
   const fs::path extension = path.extension();
-  const FileFormat format = options.format.value_or(extension == ".pt2"    ? FileFormat::pt2
-                                                    : extension == ".json" ? FileFormat::json
-                                                    : extension == ".txt" || extension == ".refold" ? FileFormat::text : richest);
+  const FileFormat format =
+      options.format.value_or(extension == ".pt2"                             ? FileFormat::pt2
+                              : extension == ".json"                          ? FileFormat::json
+                              : extension == ".txt" || extension == ".refold" ? FileFormat::text
+                                                                              : richest);
   if (format <= richest) return format;
-  throw UsageError(printable(fmt::format(
-      "cannot write {}: {}; write the text form (.txt) instead", path.string(),
-      format == FileFormat::pt2 ? "an archive can be made only from an archive, which has the weights"
-                                : "JSON can be made only from an export")));
+  throw UsageError(printable(
+      fmt::format("cannot write {}: {}; write the text form (.txt) instead", path.string(),
+                  format == FileFormat::pt2
+                      ? "an archive can be made only from an archive, which has the weights"
+                      : "JSON can be made only from an export")));
 }
 
 void save_program(const Program& program, const fs::path& path, const SaveOptions& options) {
   const FileFormat format = output_format(program, path, options);
-  const std::string contents = format == FileFormat::text ? print_program(program) : pt2::write_json(program);
+  const std::string contents =
+      format == FileFormat::text ? print_program(program) : pt2::write_json(program);
   if (format != FileFormat::pt2) return write_file_atomically(path, contents);
   const detail::ProgramSource& source = *program.source();
   // PyTorch needs every member under one root, which an unzipped folder may have lost.

@@ -31,7 +31,8 @@ std::string describe_runs(const NumberedLabels& labels) {
     uint64_t last = *first;
     auto next = std::next(first);
     for (; next != labels.numbers.end() && *next == last + 1; ++next) ++last;
-    runs += fmt::format("{}{}{}", runs.empty() ? "" : ", ", *first, last == *first ? "" : fmt::format("-{}", last));
+    runs += fmt::format("{}{}{}", runs.empty() ? "" : ", ", *first,
+                        last == *first ? "" : fmt::format("-{}", last));
     first = next;
   }
   const bool needs_braces = !labels.after.empty() && labels.numbers.size() > 1;
@@ -41,14 +42,16 @@ std::string describe_runs(const NumberedLabels& labels) {
 }  // namespace
 
 std::string_view to_string(MismatchKind kind) {
-  constexpr std::array names = {"operator", "constant", "wiring", "metadata", "aliasing", "settings", "effects"};
+  constexpr std::array names = {"operator", "constant", "wiring", "metadata",
+                                "aliasing", "settings", "effects"};
   return names.at(static_cast<size_t>(kind));
 }
 
 std::string_view to_string(RefusalReason reason) {
-  constexpr std::array names = {"writes_input", "result_aliases_input", "results_alias", "splits_scope",
-                                "unknown_operator", "failed_node", "data_dependent", "changes_metadata",
-                                "unsupported_value", "no_results", "repeated_effect"};
+  constexpr std::array names = {"writes_input",   "result_aliases_input", "results_alias",
+                                "splits_scope",   "unknown_operator",     "failed_node",
+                                "data_dependent", "changes_metadata",     "unsupported_value",
+                                "no_results",     "repeated_effect"};
   return names.at(static_cast<size_t>(reason));
 }
 
@@ -67,20 +70,24 @@ std::string summarize_labels(const std::vector<std::string>& labels) {
     size_t begin = label.size();
     size_t end = label.size();
     uint64_t number = 0;
-    for (size_t at = label.find_first_of("._"); at != std::string::npos; at = label.find_first_of("._", at + 1)) {
+    for (size_t at = label.find_first_of("._"); at != std::string::npos;
+         at = label.find_first_of("._", at + 1)) {
       const size_t stop = std::min(label.find_first_not_of(digits, at + 1), label.size());
-      const bool is_whole = stop > at + 1 && stop - at < 19 && (stop == label.size() || label[stop] == '.');
+      const bool is_whole =
+          stop > at + 1 && stop - at < 19 && (stop == label.size() || label[stop] == '.');
       if (!is_whole || (label[at + 1] == '0' && stop > at + 2)) continue;
       begin = at + 1;
       end = stop;
       std::from_chars(label.data() + begin, label.data() + end, number);
     }
-    const auto [entry, is_new] = positions.try_emplace({label.substr(0, begin), begin == end ? "\n" : label.substr(end)}, groups.size());
+    const auto [entry, is_new] = positions.try_emplace(
+        {label.substr(0, begin), begin == end ? "\n" : label.substr(end)}, groups.size());
     if (is_new) groups.push_back({label.substr(0, begin), label.substr(end)});
     if (begin != end) groups[entry->second].numbers.insert(number);
   }
   std::string text;
-  for (const NumberedLabels& group : groups) text += (text.empty() ? "" : ", ") + describe_runs(group);
+  for (const NumberedLabels& group : groups)
+    text += (text.empty() ? "" : ", ") + describe_runs(group);
   return text;
 }
 

@@ -13,14 +13,28 @@ from refold._logging import set_logs
 from refold._report import Body, Mismatch, Refusal, Report, Side
 
 __all__ = [
-    "Body", "Error", "FormatError", "IoError", "LimitError", "Mismatch", "Refusal", "Report", "Side",
-    "UsageError", "analyze", "backend", "fold", "set_logs",
+    "Body",
+    "Error",
+    "FormatError",
+    "IoError",
+    "LimitError",
+    "Mismatch",
+    "Refusal",
+    "Report",
+    "Side",
+    "UsageError",
+    "analyze",
+    "backend",
+    "fold",
+    "set_logs",
 ]
 
 _Program = TypeVar("_Program")
 
 
-def analyze(program: Any, *, min_nodes: int = 4, pure: Iterable[str] = (), model: str = "") -> Report:
+def analyze(
+    program: Any, *, min_nodes: int = 4, pure: Iterable[str] = (), model: str = ""
+) -> Report:
     """Says what is shared in a file, an `ExportedProgram` or an FX graph module, and what is not.
 
     `min_nodes` is the smallest region that is worth a call. `pure` names custom operators that have
@@ -46,7 +60,10 @@ def fold(program: _Program, *, min_nodes: int = 4, pure: Iterable[str] = ()) -> 
 
 
 def backend(
-    inner: str | Callable[..., Any] = "inductor", *, min_nodes: int = 16, pure: Iterable[str] = (),
+    inner: str | Callable[..., Any] = "inductor",
+    *,
+    min_nodes: int = 16,
+    pure: Iterable[str] = (),
 ) -> Callable[..., Any]:
     """A `torch.compile` backend that folds each graph and hands it to `inner`."""
     from refold._backend import Backend

@@ -19,8 +19,13 @@ from refold._values import example
 
 
 def _needs_gradient(module: fx.GraphModule) -> bool:
-    inputs = (example(node) for node in module.graph.nodes if node.op in ("placeholder", "get_attr"))
-    return any(getattr(value, "requires_grad", False) for value in itertools.chain(inputs, module.parameters()))
+    inputs = (
+        example(node) for node in module.graph.nodes if node.op in ("placeholder", "get_attr")
+    )
+    return any(
+        getattr(value, "requires_grad", False)
+        for value in itertools.chain(inputs, module.parameters())
+    )
 
 
 def _identifiers() -> Iterator[str]:
@@ -38,7 +43,9 @@ def _safe_gradients() -> Iterator[None]:
     """
     with (
         torch._inductor.config.patch(allow_buffer_reuse=False),
-        torch._functorch.config.patch(donated_buffer=False, force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
+        torch._functorch.config.patch(
+            donated_buffer=False, force_non_lazy_backward_lowering=True, enable_autograd_cache=False
+        ),
     ):
         yield
     # PyTorch takes a list that was never made for one with donated buffers, and would refuse
@@ -51,7 +58,9 @@ def _safe_gradients() -> Iterator[None]:
 class Backend:
     """`seconds` is the time that folding has taken so far."""
 
-    def __init__(self, inner: str | Callable[..., Any], min_nodes: int, pure: Collection[str]) -> None:
+    def __init__(
+        self, inner: str | Callable[..., Any], min_nodes: int, pure: Collection[str]
+    ) -> None:
         if min_nodes < 1:
             raise _core.UsageError(f"min_nodes must be at least 1, but is {min_nodes}")
         self.__name__ = "refold"
@@ -63,7 +72,10 @@ class Backend:
         start = time.perf_counter()
         warn_if_untested()
         _logging.connect()
-        turns_grad_on = any(node.target is torch._C._set_grad_enabled and node.args[0] for node in module.graph.nodes)
+        turns_grad_on = any(
+            node.target is torch._C._set_grad_enabled and node.args[0]
+            for node in module.graph.nodes
+        )
         trains = (torch.is_grad_enabled() or turns_grad_on) and _needs_gradient(module)
         has_folded = self._fold(module)
         self.seconds += time.perf_counter() - start
@@ -95,7 +107,9 @@ class Backend:
     def _hand_on(self, module: fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
         if self._inner != "inductor":
             return self._compile(module, inputs, **options)
-        inductor = torch._TorchCompileInductorWrapper(options.get("mode"), options.get("options"), None)
+        inductor = torch._TorchCompileInductorWrapper(
+            options.get("mode"), options.get("options"), None
+        )
         return inductor(module, inputs)
 
 

@@ -14,8 +14,16 @@ from torch import fx
 
 from refold import _core
 from refold._targets import Behaviour, behaviour
-from refold._values import (NO_EXAMPLE, Incomparable, ValueDescriber, constant, example, expressions,
-                            is_plain_tensor, storage_key)
+from refold._values import (
+    NO_EXAMPLE,
+    Incomparable,
+    ValueDescriber,
+    constant,
+    example,
+    expressions,
+    is_plain_tensor,
+    storage_key,
+)
 
 _OPENS_SCOPE = re.compile(r"_enter|increment_nesting|_disable$")
 _CLOSES_SCOPE = re.compile(r"_exit|decrement_nesting|_enable$")
@@ -47,13 +55,19 @@ def _items(node: fx.Node) -> list[Any] | None:
     value = example(node)
     if not isinstance(value, tuple | list) or any(isinstance(item, tuple | list) for item in value):
         return None
-    is_taken_apart = all(user.target is operator.getitem and type(user.args[1]) is int for user in node.users)
+    is_taken_apart = all(
+        user.target is operator.getitem and type(user.args[1]) is int for user in node.users
+    )
     return list(value) if is_taken_apart else None
 
 
 def _module_path(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack")
-    path = re.sub(r"^L\['\w+'\]|\._modules|\]|'", "", next(reversed(stack.values()))[0]) if stack else ""
+    path = (
+        re.sub(r"^L\['\w+'\]|\._modules|\]|'", "", next(reversed(stack.values()))[0])
+        if stack
+        else ""
+    )
     return path.replace("[", ".").lstrip(".")
 
 
@@ -82,13 +96,19 @@ class Description:
 
     def _find_unexplained_writes(self) -> set[int]:
         """Storages whose version counters moved in Dynamo's run, with no node known to write them."""
+
         def tensors(nodes: Any) -> list[torch.Tensor]:
             found: list[Any] = []
             fx.node.map_arg(nodes, lambda node: found.append(node.meta.get("example_value")))
             return [value for value in found if is_plain_tensor(value) and not value.is_inference()]
 
-        made = {storage_key(tensor) for tensor in tensors(list(self._behaviours)) if tensor._version > 0}
-        explained = [known.written if not known.refusal else node.args for node, known in self._behaviours.items()]
+        made = {
+            storage_key(tensor) for tensor in tensors(list(self._behaviours)) if tensor._version > 0
+        }
+        explained = [
+            known.written if not known.refusal else node.args
+            for node, known in self._behaviours.items()
+        ]
         return made - {storage_key(tensor) for tensor in tensors(explained)}
 
     def _add(self, node: fx.Node) -> None:
@@ -112,7 +132,11 @@ class Description:
         if isinstance(argument, fx.Node):
             items.append(_core.Use(self.numbers[argument]))
         elif isinstance(argument, tuple | list | slice):
-            parts = (argument.start, argument.stop, argument.step) if isinstance(argument, slice) else argument
+            parts = (
+                (argument.start, argument.stop, argument.step)
+                if isinstance(argument, slice)
+                else argument
+            )
             items.append(_core.Spelled(f"{type(argument).__name__} of {len(parts)}"))
             for part in parts:
                 self._flatten(part, items)
@@ -134,12 +158,18 @@ class Description:
             self._open_scopes += 1
         elif _CLOSES_SCOPE.search(known.name) and self._open_scopes > 0:
             self._open_scopes -= 1
-        elif not known.has_rule and (example(node) is None or example(node) is NO_EXAMPLE) and not self._open_scopes:
+        elif (
+            not known.has_rule
+            and (example(node) is None or example(node) is NO_EXAMPLE)
+            and not self._open_scopes
+        ):
             self._state_changes += "assert" not in known.name and "_check" not in known.name
 
     def _caution(self, node: fx.Node, known: Behaviour, results: list[Any]) -> str:
         """Why even a trusted function must stay in the caller here."""
-        touched = results + [self.values[self.numbers[used]].example for used in node.all_input_nodes]
+        touched = results + [
+            self.values[self.numbers[used]].example for used in node.all_input_nodes
+        ]
         tensors = [value for value in touched if isinstance(value, torch.Tensor)]
         if self._open_scopes:
             return "runs in a scope, such as autocast or vmap, that the graph opens"
@@ -148,10 +178,15 @@ class Description:
             return "has no example of its values; export or compile the module first"
         if not all(map(is_plain_tensor, tensors)):
             return "uses a tensor that is not a plain strided one"
-        if self._written_unseen and any(storage_key(tensor) in self._written_unseen for tensor in tensors):
+        if self._written_unseen and any(
+            storage_key(tensor) in self._written_unseen for tensor in tensors
+        ):
             return "uses a tensor that something writes to"
         if not self._settings.allows_data_dependence and any(
-            symbol.name.startswith("u") for value in touched for size in expressions(value) for symbol in size.free_symbols
+            symbol.name.startswith("u")
+            for value in touched
+            for size in expressions(value)
+            for symbol in size.free_symbols
         ):
             return "has a size that depends on data"
         return ""
@@ -164,7 +199,9 @@ class Description:
         call.state_changes = self._state_changes
         caution = self._caution(node, known, results)
         try:
-            call.arguments = [self._argument(a, known.has_rule) for a in (*node.args, *node.kwargs.values())]
+            call.arguments = [
+                self._argument(a, known.has_rule) for a in (*node.args, *node.kwargs.values())
+            ]
             call.names = [""] * len(node.args) + list(node.kwargs)
         except Incomparable as error:
             call.arguments = [_core.Use(self.numbers[used]) for used in node.all_input_nodes]
@@ -183,7 +220,9 @@ class Description:
 
         first = self._graph.add_node(call)
         self.nodes.append(node)
-        self.values += [Value(node, None if items is None else i, result) for i, result in enumerate(results)]
+        self.values += [
+            Value(node, None if items is None else i, result) for i, result in enumerate(results)
+        ]
         for reader in [node] if items is None else node.users:
             self.numbers[reader] = first + (0 if items is None else reader.args[1] % len(items))
             self.values[self.numbers[reader]].readers.append(reader)

@@ -29,7 +29,13 @@ def _holder(graph: fx.Graph, value: Value) -> fx.Node:
 class Outliner:
     """With `keeps_examples`, bodies keep the recorded values that an `ExportedProgram` needs."""
 
-    def __init__(self, module: fx.GraphModule, described: Description, names: Iterator[str], keeps_examples: bool) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        described: Description,
+        names: Iterator[str],
+        keeps_examples: bool,
+    ) -> None:
         self._module, self._graph, self._described = module, module.graph, described
         self._names, self._keeps_examples = names, keeps_examples
         self._symbols = {
@@ -41,7 +47,9 @@ class Outliner:
     def outline(self, calls: list[_core.Call]) -> None:
         carriers = self._symbol_carriers(calls[0])
         if carriers is None:
-            _core.log(f"the region from {self._described.nodes[calls[0].nodes[0]].name} stays unfolded: no operand gives one of its symbols")
+            _core.log(
+                f"the region from {self._described.nodes[calls[0].nodes[0]].name} stays unfolded: no operand gives one of its symbols"
+            )
             return
         name = next(name for name in self._names if not hasattr(self._module, name))
         self._module.add_module(name, self._body(calls[0], carriers))
@@ -54,12 +62,23 @@ class Outliner:
             return []
         examples = [self._described.values[number].example for number in call.operands]
         sizes = [size for value in examples for size in expressions(value)]
-        offsets = {value.storage_offset().node.expr for value in examples
-                   if isinstance(value, torch.Tensor) and isinstance(value.storage_offset(), torch.SymInt)}
+        offsets = {
+            value.storage_offset().node.expr
+            for value in examples
+            if isinstance(value, torch.Tensor) and isinstance(value.storage_offset(), torch.SymInt)
+        }
         plain = {size for size in sizes if isinstance(size, sympy.Symbol)} - offsets
-        missing = sorted({symbol for size in sizes for symbol in size.free_symbols} - plain, key=str)
+        missing = sorted(
+            {symbol for size in sizes for symbol in size.free_symbols} - plain, key=str
+        )
         carriers = [self._symbols.get(symbol) for symbol in missing]
-        return None if None in carriers else [number for number in carriers if number is not None and number not in call.operands]
+        return (
+            None
+            if None in carriers
+            else [
+                number for number in carriers if number is not None and number not in call.operands
+            ]
+        )
 
     def _moved_nodes(self, call: _core.Call) -> list[fx.Node]:
         moved = []
@@ -70,7 +89,11 @@ class Outliner:
 
     def _meta(self, node: fx.Node) -> dict[str, Any]:
         # A stale `requires_grad` in an example would break the backward pass.
-        return dict(node.meta) if self._keeps_examples else {key: node.meta[key] for key in _LABELS if key in node.meta}
+        return (
+            dict(node.meta)
+            if self._keeps_examples
+            else {key: node.meta[key] for key in _LABELS if key in node.meta}
+        )
 
     def _body(self, call: _core.Call, carriers: list[int]) -> fx.GraphModule:
         values, body = self._described.values, fx.Graph()
@@ -97,8 +120,12 @@ class Outliner:
         with graph.inserting_before(last):
             body = graph.get_attr(name)
             made = graph.call_function(invoke_subgraph, (body, name, *operands))
-            items = [graph.call_function(operator.getitem, (made, i)) for i in range(len(call.results))]
-        made.meta = labels | dict.fromkeys(keys, tuple(values[number].example for number in call.results))
+            items = [
+                graph.call_function(operator.getitem, (made, i)) for i in range(len(call.results))
+            ]
+        made.meta = labels | dict.fromkeys(
+            keys, tuple(values[number].example for number in call.results)
+        )
         for item, number in zip(items, call.results, strict=True):
             item.meta = labels | dict.fromkeys(keys, values[number].example)
             for reader in values[number].readers:

@@ -21,7 +21,9 @@ _TESTED_VERSION = "2.14"
 @functools.cache
 def warn_if_untested() -> None:
     if not torch.__version__.startswith(f"{_TESTED_VERSION}."):
-        message = f"refold is tested with PyTorch {_TESTED_VERSION}, and this is {torch.__version__}"
+        message = (
+            f"refold is tested with PyTorch {_TESTED_VERSION}, and this is {torch.__version__}"
+        )
         warnings.warn(message, stacklevel=4)
 
 
@@ -36,11 +38,15 @@ def _graph_module(program: Any) -> fx.GraphModule:
     return module
 
 
-def _describe(program: Any, module: fx.GraphModule, min_nodes: int, pure: Collection[str]) -> Description:
+def _describe(
+    program: Any, module: fx.GraphModule, min_nodes: int, pure: Collection[str]
+) -> Description:
     trained: set[str] = set()
     if isinstance(program, ExportedProgram):
         parameters = program.graph_signature.inputs_to_parameters
-        trained = {name for name, key in parameters.items() if program.state_dict[key].requires_grad}
+        trained = {
+            name for name, key in parameters.items() if program.state_dict[key].requires_grad
+        }
     return Description(module, Settings(min_nodes, pure, trained=trained))
 
 
@@ -48,7 +54,10 @@ def _copy_graph(module: fx.GraphModule) -> fx.GraphModule:
     """A module of the same class with a graph of its own, and the same weights and submodules."""
     copied = copy.copy(module)
     tables = ("_modules", "_parameters", "_buffers", "meta")
-    state = {key: copy.copy(value) if key in tables or key.endswith("_hooks") else value for key, value in vars(module).items()}
+    state = {
+        key: copy.copy(value) if key in tables or key.endswith("_hooks") else value
+        for key, value in vars(module).items()
+    }
     vars(copied).update(state)
     graph = fx.Graph(tracer_cls=module.graph._tracer_cls)
     copies: dict[fx.Node, fx.Node] = {}

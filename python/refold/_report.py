@@ -56,7 +56,9 @@ class Refusal:
 
 
 def _record(kind: Any, entry: dict[str, Any]) -> Any:
-    return kind(**{f.name: Side(**entry[f.name]) if f.type is Side else entry[f.name] for f in fields(kind)})
+    return kind(
+        **{f.name: Side(**entry[f.name]) if f.type is Side else entry[f.name] for f in fields(kind)}
+    )
 
 
 class Report:

@@ -15,22 +15,71 @@ from torch import fx
 
 _PYTHON_MODULES = {"_operator", "operator", "math", "builtins"}
 _WRITING_OPERATORS = {
-    "setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior",
-    "ixor", "ilshift", "irshift", "imatmul",
+    "setitem",
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "ifloordiv",
+    "imod",
+    "ipow",
+    "iand",
+    "ior",
+    "ixor",
+    "ilshift",
+    "irshift",
+    "imatmul",
 }
 _PURE_BUILTINS = {"getattr", "abs", "round", "min", "max", "pow"}
 _PLAIN_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "shape", "values", "indices"}
 # These act on autograd's state, on a tensor's metadata, or outside the graph.
 _STATEFUL = {
-    "backward", "register_hook", "retain_grad", "requires_grad_", "detach_", "set_", "resize_",
-    "resize_as_", "t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_", "swapaxes_",
-    "swapdims_", "share_memory_", "record_stream", "numpy", "tolist", "item", "pin_memory",
-    "delitem", "manual_seed", "seed",
+    "backward",
+    "register_hook",
+    "retain_grad",
+    "requires_grad_",
+    "detach_",
+    "set_",
+    "resize_",
+    "resize_as_",
+    "t_",
+    "transpose_",
+    "squeeze_",
+    "unsqueeze_",
+    "as_strided_",
+    "swapaxes_",
+    "swapdims_",
+    "share_memory_",
+    "record_stream",
+    "numpy",
+    "tolist",
+    "item",
+    "pin_memory",
+    "delitem",
+    "manual_seed",
+    "seed",
 }
 _RANDOM_PARTS = (
-    "rand", "dropout", "bernoulli", "multinomial", "normal", "uniform", "poisson", "exponential",
-    "cauchy", "geometric", "binomial", "gumbel", "rrelu", "_standard_gamma", "dirichlet",
-    "fractional_max_pool", "attention", "lstm", "gru", "rnn_",
+    "rand",
+    "dropout",
+    "bernoulli",
+    "multinomial",
+    "normal",
+    "uniform",
+    "poisson",
+    "exponential",
+    "cauchy",
+    "geometric",
+    "binomial",
+    "gumbel",
+    "rrelu",
+    "_standard_gamma",
+    "dirichlet",
+    "fractional_max_pool",
+    "attention",
+    "lstm",
+    "gru",
+    "rnn_",
 )
 _NORM_ARGUMENTS = ("input", "weight", "bias", "running_mean", "running_var", "training")
 
@@ -49,12 +98,27 @@ class Behaviour:
 @functools.cache
 def _tensor_functions() -> frozenset[Any]:
     listed = torch.overrides.get_overridable_functions()
-    compiled = (torch._C._VariableFunctions, torch._C._nn, torch._C._fft, torch._C._linalg, torch._C._special)
+    compiled = (
+        torch._C._VariableFunctions,
+        torch._C._nn,
+        torch._C._fft,
+        torch._C._linalg,
+        torch._C._special,
+    )
     return frozenset(
         [
             *(function for functions in listed.values() for function in functions),
-            *(getattr(space, name) for space in compiled for name in dir(space) if name[:2] != "__"),
-            torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min, torch.sym_not,
+            *(
+                getattr(space, name)
+                for space in compiled
+                for name in dir(space)
+                if name[:2] != "__"
+            ),
+            torch.sym_int,
+            torch.sym_float,
+            torch.sym_max,
+            torch.sym_min,
+            torch.sym_not,
         ]
     )
 
@@ -70,8 +134,14 @@ def _named_arguments(node: fx.Node) -> dict[str, Any]:
 def _written_by_function(node: fx.Node, name: str, named: dict[str, Any]) -> list[Any]:
     written = [named.get("out")]
     operator_name = name.strip("_")
-    if named.get("inplace") or operator_name in _WRITING_OPERATORS or (
-        name.endswith("_") and not name.endswith("__") and operator_name not in ("and", "or", "not", "is")
+    if (
+        named.get("inplace")
+        or operator_name in _WRITING_OPERATORS
+        or (
+            name.endswith("_")
+            and not name.endswith("__")
+            and operator_name not in ("and", "or", "not", "is")
+        )
     ):
         written.append(node.args[0] if node.args else list(node.kwargs.values()))
     if "batch_norm" in name or "instance_norm" in name:
@@ -96,23 +166,32 @@ def _of_function(node: fx.Node) -> Behaviour:
     if isinstance(target, str):
         name, label, is_known = target, f"Tensor.{target}", hasattr(torch.Tensor, target)
     else:
-        name, module = getattr(target, "__name__", repr(target)), getattr(target, "__module__", None)
+        name, module = (
+            getattr(target, "__name__", repr(target)),
+            getattr(target, "__module__", None),
+        )
         # Two functions can have one name, so a compiled one is told apart by its owner too.
-        label = f"{module or 'torch'}.{getattr(target, '__qualname__', name)}".replace("_VariableFunctionsClass.", "")
+        label = f"{module or 'torch'}.{getattr(target, '__qualname__', name)}".replace(
+            "_VariableFunctionsClass.", ""
+        )
         if module in _PYTHON_MODULES:
             is_known = module != "builtins" or name in _PURE_BUILTINS
         else:
             is_known = inspect.isroutine(target) and target in _tensor_functions()
     if not is_known:
         return Behaviour(label, "is not one of PyTorch's tensor functions, so it may do anything")
-    if name in _STATEFUL or name.startswith(("_fused_", "_foreach_", "_amp_", "_assert")) or (
-        name == "getattr" and node.args[1] not in _PLAIN_ATTRIBUTES
+    if (
+        name in _STATEFUL
+        or name.startswith(("_fused_", "_foreach_", "_amp_", "_assert"))
+        or (name == "getattr" and node.args[1] not in _PLAIN_ATTRIBUTES)
     ):
         return Behaviour(label, "acts on more than the contents of its results")
     named = _named_arguments(node)
     if name == "scaled_dot_product_attention" and len(node.args) > 4:
         named["dropout_p"] = node.args[4]
-    return Behaviour(label, written=_written_by_function(node, name, named), is_random=_draws(name, named))
+    return Behaviour(
+        label, written=_written_by_function(node, name, named), is_random=_draws(name, named)
+    )
 
 
 def _of_operator(node: fx.Node, pure: Collection[str]) -> Behaviour:
@@ -121,10 +200,20 @@ def _of_operator(node: fx.Node, pure: Collection[str]) -> Behaviour:
         return Behaviour(name)
     given = {argument.name: argument.default_value for argument in schema.arguments}
     given |= dict(zip(given, node.args, strict=False)) | dict(node.kwargs)
-    written = [given[a.name] for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-    is_off = given.get("train") is False or given.get("dropout_p") == 0 or ("train" in given and given.get("p") == 0)
+    written = [
+        given[a.name]
+        for a in schema.arguments
+        if a.alias_info is not None and a.alias_info.is_write
+    ]
+    is_off = (
+        given.get("train") is False
+        or given.get("dropout_p") == 0
+        or ("train" in given and given.get("p") == 0)
+    )
     is_random = torch.Tag.nondeterministic_seeded in node.target.tags and not is_off
-    return Behaviour(name, "has no rule in refold, and was not declared pure", written, is_random, has_rule=True)
+    return Behaviour(
+        name, "has no rule in refold, and was not declared pure", written, is_random, has_rule=True
+    )
 
 
 def behaviour(node: fx.Node, pure: Collection[str]) -> Behaviour:

@@ -42,7 +42,11 @@ def storage_key(tensor: torch.Tensor) -> int:
 def extents(value: object) -> tuple[Any, ...]:
     """The integers that describe a tensor, or an integer itself."""
     if isinstance(value, torch.Tensor):
-        return (*value.shape, *value.stride(), value.storage_offset()) if is_plain_tensor(value) else ()
+        return (
+            (*value.shape, *value.stride(), value.storage_offset())
+            if is_plain_tensor(value)
+            else ()
+        )
     return (value,) if isinstance(value, torch.SymInt) else ()
 
 
@@ -97,17 +101,23 @@ class ValueDescriber:
             for symbol in sorted(expression.free_symbols, key=str):
                 self._declare(symbol, value.node.shape_env)
             is_plain = expression.is_Integer
-            self._spellings[expression] = int(expression) if is_plain else _core.Symbolic(sympy.srepr(expression))
+            self._spellings[expression] = (
+                int(expression) if is_plain else _core.Symbolic(sympy.srepr(expression))
+            )
         return self._spellings[expression]
 
     def _declare(self, symbol: Any, shapes: Any) -> None:
         if symbol.name in self._declared or not symbol.is_integer:
             return
         self._declared.add(symbol.name)
-        hints = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+        hints = (
+            shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+        )
         hint, bounds = hints.get(symbol), shapes.var_to_range.get(symbol)
         ends = [_INT64[0], _INT64[-1]]
         for side, bound in enumerate((bounds.lower, bounds.upper) if bounds is not None else ()):
             if isinstance(bound, sympy.Integer) and int(bound) in _INT64:
                 ends[side] = int(bound)
-        self._graph.declare_symbol(symbol.name, int(hint) if isinstance(hint, sympy.Integer) else None, *ends)
+        self._graph.declare_symbol(
+            symbol.name, int(hint) if isinstance(hint, sympy.Integer) else None, *ends
+        )

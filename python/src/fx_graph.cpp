@@ -10,8 +10,10 @@
 
 namespace refold::python {
 
-void FxGraph::declare_symbol(const std::string& name, std::optional<int64_t> hint, int64_t min, int64_t max) {
-  mode_.shapes().create_symbol(name, {hint, std::min(min, hint.value_or(min)), std::max(max, hint.value_or(max))});
+void FxGraph::declare_symbol(const std::string& name, std::optional<int64_t> hint, int64_t min,
+                             int64_t max) {
+  mode_.shapes().create_symbol(
+      name, {hint, std::min(min, hint.value_or(min)), std::max(max, hint.value_or(max))});
 }
 
 Argument FxGraph::scalar(nb::handle value) {
@@ -35,9 +37,10 @@ Argument FxGraph::scalar(nb::handle value) {
   ShapeEnv& shapes = mode_.shapes();
   try {
     return expressions_[text] = parse_expression(text, shapes, [&](std::string_view name) {
-      if (shapes.find_symbol(name) == nullptr) throw UsageError("the symbol is not declared");
-      return Argument(shapes.find_symbol(name)->value);
-    });
+             if (shapes.find_symbol(name) == nullptr)
+               throw UsageError("the symbol is not declared");
+             return Argument(shapes.find_symbol(name)->value);
+           });
   } catch (const Error&) {
     // Sizes are only compared, so a symbol of its own does for one that cannot be read.
     return expressions_[text] = shapes.create_data_dependent().sym_int();
@@ -51,10 +54,15 @@ Argument FxGraph::value_of(nb::handle value) {
   const std::optional<Device> device = parse_device(facts.device);
   std::vector<SymInt> extents;
   for (const nb::handle extent : facts.extents) extents.push_back(scalar(extent).sym_int());
-  if (!dtype || !device || extents.size() % 2 == 0) throw UsageError("cannot describe a tensor of " + facts.dtype + " on " + facts.device);
+  if (!dtype || !device || extents.size() % 2 == 0)
+    throw UsageError("cannot describe a tensor of " + facts.dtype + " on " + facts.device);
   const size_t rank = extents.size() / 2;
-  const FakeTensor fresh = mode_.tensor({.dtype = *dtype, .device = *device, .requires_grad = facts.requires_grad,
-                                         .sizes = std::span(extents).first(rank), .strides = std::span(extents).subspan(rank, rank), .offset = extents.back()});
+  const FakeTensor fresh = mode_.tensor({.dtype = *dtype,
+                                         .device = *device,
+                                         .requires_grad = facts.requires_grad,
+                                         .sizes = std::span(extents).first(rank),
+                                         .strides = std::span(extents).subspan(rank, rank),
+                                         .offset = extents.back()});
   return FakeTensor{fresh.meta, storages_.emplace(facts.storage, fresh.storage).first->second};
 }
 
@@ -74,13 +82,17 @@ Operand FxGraph::operand(nb::handle argument) {
 const CallResult* FxGraph::call_rule(const FxNode& node, std::span<const Operand> operands) {
   const OpId op = find_operator(node.op);
   if (op == nullptr || op->rule == nullptr) return nullptr;
-  const auto argument_of = [&](Operand item) { return item.is_value() ? values_[index(item.value())] : context_.constant(item.constant()); };
+  const auto argument_of = [&](Operand item) {
+    return item.is_value() ? values_[index(item.value())] : context_.constant(item.constant());
+  };
   std::deque<std::vector<Argument>> lists;
   std::vector<Argument> positional;
   std::vector<Keyword> keywords;
   for_each_argument(operands, [&](size_t position, std::span<const Operand> items) {
     const bool is_list = items[0].kind() == Operand::Kind::list;
-    if (is_list) std::ranges::transform(items.subspan(1), std::back_inserter(lists.emplace_back()), argument_of);
+    if (is_list)
+      std::ranges::transform(items.subspan(1), std::back_inserter(lists.emplace_back()),
+                             argument_of);
     const Argument argument = is_list ? Argument::list(lists.back()) : argument_of(items[0]);
     if (node.names.at(position).empty()) return positional.push_back(argument);
     keywords.push_back({node.names[position], argument});
@@ -89,7 +101,8 @@ const CallResult* FxGraph::call_rule(const FxNode& node, std::span<const Operand
     const CallResult& result = mode_.call(op, bind_arguments(*op, positional, keywords));
     return result.values.size() == node.results.size() || result.values.empty() ? &result : nullptr;
   } catch (const Error& error) {
-    REFOLD_LOG(channels::hierarchical_compile, "{}: its recorded results are used, since {}", node.name, error.what());
+    REFOLD_LOG(channels::hierarchical_compile, "{}: its recorded results are used, since {}",
+               node.name, error.what());
     return nullptr;
   }
 }
@@ -113,31 +126,42 @@ uint32_t FxGraph::add_node(const FxNode& node) {
   std::vector<GraphBuilder::NewValue> results;
   for (size_t at = 0; at < node.results.size(); ++at) {
     const bool is_computed = by_rule != nullptr && at < by_rule->values.size();
-    results.push_back({is_computed ? by_rule->values[at] : value_of(node.results[at]), values_.size() + at, node.name});
+    results.push_back({is_computed ? by_rule->values[at] : value_of(node.results[at]),
+                       values_.size() + at, node.name});
   }
   std::vector<ValueId> writes;
   for (const Operand operand : operands) {
     if (!operand.is_value() || !values_[index(operand.value())].is_tensor()) continue;
-    const bool is_written = by_rule != nullptr ? std::ranges::count(by_rule->written, values_[index(operand.value())].tensor().storage) > 0
-                                               : std::ranges::count(node.writes, index(operand.value())) > 0;
+    const bool is_written =
+        by_rule != nullptr
+            ? std::ranges::count(by_rule->written,
+                                 values_[index(operand.value())].tensor().storage) > 0
+            : std::ranges::count(node.writes, index(operand.value())) > 0;
     if (is_written) writes.push_back(operand.value());
   }
-  const Effects effects = by_rule != nullptr ? by_rule->effects : !node.refusal.empty() ? Effects::unknown : node.is_random ? Effects::random : Effects::none;
+  const Effects effects = by_rule != nullptr      ? by_rule->effects
+                          : !node.refusal.empty() ? Effects::unknown
+                          : node.is_random        ? Effects::random
+                                                  : Effects::none;
   std::vector<std::string_view> names(node.names.begin(), node.names.end());
   names.resize(node.arguments.size());
   names.emplace_back("(changes of global state before it)");
   operands.push_back(builder_.constant(node.state_changes));
-  builder_.add_node({node.op, operands, names, results, writes, effects, by_rule != nullptr && by_rule->changed_metadata, refusals_.size(), node.name, location});
+  builder_.add_node({node.op, operands, names, results, writes, effects,
+                     by_rule != nullptr && by_rule->changed_metadata, refusals_.size(), node.name,
+                     location});
   refusals_.push_back(node.refusal);
   for (const GraphBuilder::NewValue& result : results) values_.push_back(result.value);
   return static_cast<uint32_t>(values_.size() - results.size());
 }
 
-std::pair<tools::Report, std::vector<std::vector<RegionCall>>> FxGraph::find_regions(const std::string& name, uint32_t min_nodes) {
+std::pair<tools::Report, std::vector<std::vector<RegionCall>>> FxGraph::find_regions(
+    const std::string& name, uint32_t min_nodes) {
   FoldOptions options{.min_nodes = min_nodes, .max_depth = 1};
   options.why_unknown = [this](Tag node) { return refusals_.at(node); };
   Regions regions = builder_.find_regions(options);
-  return {{.name = name, .analysis = std::move(regions.analysis), .cache = mode_.cache().stats()}, std::move(regions.calls)};
+  return {{.name = name, .analysis = std::move(regions.analysis), .cache = mode_.cache().stats()},
+          std::move(regions.calls)};
 }
 
 }  // namespace refold::python

@@ -58,14 +58,16 @@ struct FxNode {
 
 class FxGraph {
  public:
-  void declare_symbol(const std::string& name, std::optional<int64_t> hint, int64_t min, int64_t max);
+  void declare_symbol(const std::string& name, std::optional<int64_t> hint, int64_t min,
+                      int64_t max);
   /// These two return the number of the first new value.
   uint32_t add_input(nb::handle value, const std::string& name);
   uint32_t add_node(const FxNode& node);
   void add_output(uint32_t value) { builder_.add_output(ValueId{value}); }
 
   /// Nodes and values are tagged with their numbers. Bodies do not nest.
-  std::pair<tools::Report, std::vector<std::vector<RegionCall>>> find_regions(const std::string& name, uint32_t min_nodes);
+  std::pair<tools::Report, std::vector<std::vector<RegionCall>>> find_regions(
+      const std::string& name, uint32_t min_nodes);
 
  private:
   Argument scalar(nb::handle value);

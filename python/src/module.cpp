@@ -30,13 +30,20 @@ void bind_reports(nb::module_& module) {
       .def("text", [](const Report& report) { return to_text(report); })
       .def("json", [](const Report& report) { return to_json(report); })
       .def("html", [](const Report& report) { return to_html(report); })
-      .def("save_html", [](const Report& report, const nb::bytes& path) { write_file_atomically(path.c_str(), to_html(report)); });
-  module.def("fold_file", [](const nb::bytes& file, const nb::bytes& output, const std::string& model,
-                             const std::vector<std::string>& pure, uint32_t min_nodes) {
-    const tools::Job job{.file = file.c_str(), .output = output.c_str(), .model = model, .pure = pure, .min_nodes = min_nodes};
-    const nb::gil_scoped_release unlocked;
-    return tools::run_fold(job);
-  });
+      .def("save_html", [](const Report& report, const nb::bytes& path) {
+        write_file_atomically(path.c_str(), to_html(report));
+      });
+  module.def("fold_file",
+             [](const nb::bytes& file, const nb::bytes& output, const std::string& model,
+                const std::vector<std::string>& pure, uint32_t min_nodes) {
+               const tools::Job job{.file = file.c_str(),
+                                    .output = output.c_str(),
+                                    .model = model,
+                                    .pure = pure,
+                                    .min_nodes = min_nodes};
+               const nb::gil_scoped_release unlocked;
+               return tools::run_fold(job);
+             });
   module.def("run_command", [](const std::vector<nb::bytes>& arguments) {
     std::vector<const char*> argv;
     argv.reserve(arguments.size());
@@ -47,23 +54,30 @@ void bind_reports(nb::module_& module) {
 
 void bind_logging(nb::module_& module) {
   module.def("set_logs", &set_logs);
-  module.def("log", [](std::string_view message) { channels::hierarchical_compile.write(Level::info, message); });
+  module.def("log", [](std::string_view message) {
+    channels::hierarchical_compile.write(Level::info, message);
+  });
   // The caller keeps the handler alive, and passes None before the interpreter ends.
-  module.def("set_log_handler", [](nb::handle handler) {
-    if (handler.is_none()) return static_cast<void>(set_log_sink({}));
-    set_log_sink([handler](const LogRecord& record) {
-      const nb::gil_scoped_acquire locked;
-      const std::string id = record.compile_id.empty() ? "" : to_string(record.compile_id) + ' ';
-      handler(record.channel, static_cast<int>(record.level), id + std::string(record.message));
-    });
-  }, "handler"_a.none());
+  module.def(
+      "set_log_handler",
+      [](nb::handle handler) {
+        if (handler.is_none()) return static_cast<void>(set_log_sink({}));
+        set_log_sink([handler](const LogRecord& record) {
+          const nb::gil_scoped_acquire locked;
+          const std::string id =
+              record.compile_id.empty() ? "" : to_string(record.compile_id) + ' ';
+          handler(record.channel, static_cast<int>(record.level), id + std::string(record.message));
+        });
+      },
+      "handler"_a.none());
 }
 
 void bind_graphs(nb::module_& module) {
   nb::class_<Use>(module, "Use").def(nb::init<uint32_t>()).def_ro("value", &Use::value);
   nb::class_<Spelled>(module, "Spelled").def(nb::init<std::string>());
   nb::class_<Symbolic>(module, "Symbolic").def(nb::init<std::string>());
-  nb::class_<TensorFacts>(module, "TensorFacts").def(nb::init<std::string, std::string, nb::list, bool, uint64_t>());
+  nb::class_<TensorFacts>(module, "TensorFacts")
+      .def(nb::init<std::string, std::string, nb::list, bool, uint64_t>());
   nb::class_<FxNode>(module, "Node")
       .def(nb::init<>())
       .def_rw("op", &FxNode::op)

@@ -12,7 +12,8 @@ using Wrapped = CompiledFunction<std::string()>;
 
 /// Two matrices and a constant.
 struct ExampleCall {
-  explicit ExampleCall(int64_t rows = 4, int64_t columns = 3) : sizes{rows, columns}, strides{columns, 1} {}
+  explicit ExampleCall(int64_t rows = 4, int64_t columns = 3)
+      : sizes{rows, columns}, strides{columns, 1} {}
 
   operator CallInputs() const { return {inputs, settings}; }
 
@@ -25,8 +26,10 @@ struct ExampleCall {
 
 class CompileCacheTest : public ::testing::Test {
  protected:
-  Wrapped wrap(CompileOptions options = {}, std::function<void(CompileRequest&)> while_compiling = {},
-               std::function<void()> while_running = {}, const StackFrame& definition = {"f", "model.py", 3}) {
+  Wrapped wrap(CompileOptions options = {},
+               std::function<void(CompileRequest&)> while_compiling = {},
+               std::function<void()> while_running = {},
+               const StackFrame& definition = {"f", "model.py", 3}) {
     const auto compile = [=, this](CompileRequest& request) -> Wrapped::Artifact {
       ++compiles;
       if (while_compiling) while_compiling(request);
@@ -35,7 +38,8 @@ class CompileCacheTest : public ::testing::Test {
         return std::string(shape);
       };
     };
-    return {context, Function(definition), [] { return "uncompiled"; }, compile, std::move(options)};
+    return {context, Function(definition), [] { return "uncompiled"; }, compile,
+            std::move(options)};
   }
 
   std::string why(const std::function<void(ExampleCall&)>& change) {
@@ -44,7 +48,9 @@ class CompileCacheTest : public ::testing::Test {
     ExampleCall other;
     change(other);
     const auto reason = function.explain_miss(other);
-    return !reason ? "a hit" : reason->input + ' ' + reason->field + ' ' + reason->old_value + ' ' + reason->new_value;
+    return !reason ? "a hit"
+                   : reason->input + ' ' + reason->field + ' ' + reason->old_value + ' ' +
+                         reason->new_value;
   }
 
   Context context;
@@ -65,12 +71,16 @@ TEST_F(CompileCacheTest, ASizeThatChangedBecomesSymbolic) {
 
 TEST_F(CompileCacheTest, EachGuardGivesTheFieldAndBothValues) {
   EXPECT_EQ(why([](ExampleCall&) {}), "a hit");
-  EXPECT_EQ(why([](ExampleCall& call) { call.inputs[1].meta.dtype = DType::int8; }), "y dtype float32 int8");
-  EXPECT_EQ(why([](ExampleCall& call) { call.inputs[0].meta.requires_grad = true; }), "x requires_grad False True");
+  EXPECT_EQ(why([](ExampleCall& call) { call.inputs[1].meta.dtype = DType::int8; }),
+            "y dtype float32 int8");
+  EXPECT_EQ(why([](ExampleCall& call) { call.inputs[0].meta.requires_grad = true; }),
+            "x requires_grad False True");
   EXPECT_EQ(why([](ExampleCall& call) { call.strides[0] = 6; }), "x stride(0) 3 6");
-  EXPECT_EQ(why([](ExampleCall& call) { call.inputs[1].storage = 1; }), "y storage its own shared with x");
+  EXPECT_EQ(why([](ExampleCall& call) { call.inputs[1].storage = 1; }),
+            "y storage its own shared with x");
   EXPECT_EQ(why([](ExampleCall& call) { call.inputs[2].value = 1.0; }), "scale value 1 1.0");
-  EXPECT_EQ(why([](ExampleCall& call) { call.settings.grad_enabled = false; }), "settings grad_enabled True False");
+  EXPECT_EQ(why([](ExampleCall& call) { call.settings.grad_enabled = false; }),
+            "settings grad_enabled True False");
 }
 
 TEST_F(CompileCacheTest, TheReasonComesFromTheClosestEntry) {
@@ -84,10 +94,11 @@ TEST_F(CompileCacheTest, TheReasonComesFromTheClosestEntry) {
 }
 
 TEST_F(CompileCacheTest, ShapeGuardsMadeWhileCompilingAreChecked) {
-  Wrapped function = wrap({.dynamic_sizes = {"x.size(0)", "y.size(0)"}}, [](CompileRequest& request) {
-    FakeMode& mode = request.mode();
-    decide(mode.shapes().size(mode.meta(request.inputs()[0].tensor()).sizes[0]) > 10);
-  });
+  Wrapped function =
+      wrap({.dynamic_sizes = {"x.size(0)", "y.size(0)"}}, [](CompileRequest& request) {
+        FakeMode& mode = request.mode();
+        decide(mode.shapes().size(mode.meta(request.inputs()[0].tensor()).sizes[0]) > 10);
+      });
   function.call(ExampleCall(4));
   EXPECT_NE(function.lookup(ExampleCall(10)), nullptr);
   EXPECT_EQ(function.lookup(ExampleCall(11)), nullptr);
@@ -95,7 +106,9 @@ TEST_F(CompileCacheTest, ShapeGuardsMadeWhileCompilingAreChecked) {
 
 TEST_F(CompileCacheTest, APredicateIsAGuard) {
   bool is_training = true;
-  Wrapped function = wrap({}, [&](CompileRequest& request) { request.guard("training", [&](const CallInputs&) { return is_training; }); });
+  Wrapped function = wrap({}, [&](CompileRequest& request) {
+    request.guard("training", [&](const CallInputs&) { return is_training; });
+  });
   function.call(ExampleCall());
   is_training = false;
   EXPECT_EQ(function.explain_miss(ExampleCall())->field, "training");
@@ -145,7 +158,8 @@ TEST_F(CompileCacheTest, AFailureLeavesNoEntryAndARestartTakesTheNextAttempt) {
 
 TEST_F(CompileCacheTest, TheRecordHasTheCountsAndTheReason) {
   MetricFields fields;
-  const Registration sink = add_metrics_sink([&](const MetricsRecord& record) { fields = record.fields; });
+  const Registration sink =
+      add_metrics_sink([&](const MetricsRecord& record) { fields = record.fields; });
   Wrapped function = wrap({}, [](CompileRequest& request) {
     for (int call = 0; call < 3; ++call) request.mode().call("aten.relu", {request.inputs()[0]});
   });
@@ -162,8 +176,10 @@ TEST_F(CompileCacheTest, TheFullGraphPolicyBelongsToTheWrapper) {
   std::string inner_result;
   const auto call_inner = [&] { inner_result = inner.call(ExampleCall()); };
   Wrapped strict = wrap({.full_graph = true}, {}, call_inner, {"outer"});
-  EXPECT_THAT(error_of<UsageError>([&] { strict.call(ExampleCall()); }), AllOf(HasSubstr("inner"), HasSubstr("outer")));
-  wrap({.full_graph = true, .nested_compile = NestedCompile::skip}, {}, call_inner).call(ExampleCall());
+  EXPECT_THAT(error_of<UsageError>([&] { strict.call(ExampleCall()); }),
+              AllOf(HasSubstr("inner"), HasSubstr("outer")));
+  wrap({.full_graph = true, .nested_compile = NestedCompile::skip}, {}, call_inner)
+      .call(ExampleCall());
   EXPECT_EQ(inner_result, "uncompiled");
   wrap({}, {}, call_inner, {"outer"}).call(ExampleCall());
   EXPECT_EQ(inner_result, "float32[4, 3]");
@@ -186,7 +202,9 @@ TEST_F(CompileCacheTest, TenThousandCompilesDoNotGrowTheContext) {
 
 class Profiles : public CompileCacheTest {
  protected:
-  CompileOptions job(std::string id) { return {.job_id = std::move(id), .profile_store = directory_profile_store(folder.path)}; }
+  CompileOptions job(std::string id) {
+    return {.job_id = std::move(id), .profile_store = directory_profile_store(folder.path)};
+  }
   void learn(CompileOptions options) {
     Wrapped function = wrap(std::move(options));
     function.call(ExampleCall(4));
@@ -213,7 +231,8 @@ TEST_F(Profiles, SurviveMovedLinesButAreKeptByJobAndFunction) {
 }
 
 TEST_F(Profiles, VersionOneIsRead) {
-  std::ofstream(folder.path / "old.json") << R"j({"format": "refold-profile", "version": 1, "functions": {"model.py:f": {"dynamic": ["x.size(0)"]}}})j";
+  std::ofstream(folder.path / "old.json")
+      << R"j({"format": "refold-profile", "version": 1, "functions": {"model.py:f": {"dynamic": ["x.size(0)"]}}})j";
   EXPECT_TRUE(starts_dynamic(job("old")));
 }
 
@@ -234,7 +253,8 @@ TEST_F(Profiles, AJobIdIsNoPath) {
 TEST_F(ProfileThreads, ConcurrentMergesLoseNothing) {
   {
     const auto merge = [&](const std::string& name) {
-      for (int size = 0; size < 10; ++size) directory_profile_store(folder.path)->merge("job", {{{name, {std::to_string(size)}}}});
+      for (int size = 0; size < 10; ++size)
+        directory_profile_store(folder.path)->merge("job", {{{name, {std::to_string(size)}}}});
     };
     const std::jthread first(merge, "f");
     const std::jthread second(merge, "g");
@@ -247,7 +267,9 @@ using FullGraphThreads = CompileCacheTest;
 
 TEST_F(FullGraphThreads, AnotherThreadMayCompileMeanwhile) {
   std::string result;
-  wrap({.full_graph = true}, {}, [&] { std::jthread([&] { result = wrap().call(ExampleCall()); }).join(); }).call(ExampleCall());
+  wrap({.full_graph = true}, {}, [&] {
+    std::jthread([&] { result = wrap().call(ExampleCall()); }).join();
+  }).call(ExampleCall());
   EXPECT_EQ(result, "float32[4, 3]");
 }
 

@@ -14,7 +14,9 @@ class DispatchTest : public ::testing::Test {
  protected:
   CacheStats stats() const { return mode.cache().stats(); }
   std::string shown(const CallResult& result) { return to_string(result.values[0], mode.shapes()); }
-  FakeTensor floats(std::initializer_list<SymInt> sizes) { return mode.tensor(sizes, DType::float32); }
+  FakeTensor floats(std::initializer_list<SymInt> sizes) {
+    return mode.tensor(sizes, DType::float32);
+  }
 
   Context context;
   FakeMode mode{context};
@@ -27,7 +29,8 @@ TEST_F(DispatchTest, AHitHasFreshStorageAndViewsTheCurrentArgument) {
   EXPECT_EQ(first.meta, second.meta);
   EXPECT_NE(first.storage, second.storage);
   mode.call("aten._unsafe_view", {first, Argument::list({6})});
-  EXPECT_EQ(mode.call("aten._unsafe_view", {second, Argument::list({6})}).tensor().storage, second.storage);
+  EXPECT_EQ(mode.call("aten._unsafe_view", {second, Argument::list({6})}).tensor().storage,
+            second.storage);
   mode.call("aten.relu_", {first});
   EXPECT_THAT(mode.call("aten.relu_", {second}).written, ElementsAre(second.storage));
   EXPECT_EQ(stats().hits, 3);
@@ -36,7 +39,8 @@ TEST_F(DispatchTest, AHitHasFreshStorageAndViewsTheCurrentArgument) {
 TEST_F(DispatchTest, AHitAllocatesNothing) {
   const FakeTensor x = floats({batch, 4});
   const FakeTensor w = floats({4, 4});
-  const std::array ops{get_operator("aten.linear"), get_operator("aten.view"), get_operator("aten.unbind.int"), get_operator("aten.add_")};
+  const std::array ops{get_operator("aten.linear"), get_operator("aten.view"),
+                       get_operator("aten.unbind.int"), get_operator("aten.add_")};
   const auto calls = [&] {
     mode.call(ops[0], {x, w});
     mode.call(ops[1], {x, Argument::list({batch, 2, 2})});
@@ -55,7 +59,8 @@ TEST_F(DispatchTest, ScalarsAreKeyedByTypeAndBits) {
   EXPECT_EQ(shown(mode.call("aten.mul", {mask, 1})), "int64[2]");
   EXPECT_EQ(shown(mode.call("aten.mul", {mask, 1.0})), "float32[2]");
   EXPECT_EQ(shown(mode.call("aten.mul", {mask, true})), "bool[2]");
-  for (const double value : {0.0, -0.0, double{NAN}, double{NAN}}) mode.call("aten.mul", {mask, value});
+  for (const double value : {0.0, -0.0, double{NAN}, double{NAN}})
+    mode.call("aten.mul", {mask, value});
   EXPECT_EQ(stats().misses, 6);
   EXPECT_EQ(stats().hits, 1);
 }
@@ -74,7 +79,9 @@ TEST_F(DispatchTest, DefaultsAndKeywordsShareAKeyButAliasingAndSettingsDoNot) {
 TEST_F(DispatchTest, AHitOnSliceScatterKeepsTheOffset) {
   const FakeTensor part = mode.call("aten.slice", {floats({9}), 0, 3, 7}).tensor();
   for (int call = 0; call < 2; ++call) {
-    EXPECT_EQ(mode.meta(mode.call("aten.slice_scatter", {part, floats({2}), 0, 0, 2}).tensor()).offset, 3);
+    EXPECT_EQ(
+        mode.meta(mode.call("aten.slice_scatter", {part, floats({2}), 0, 0, 2}).tensor()).offset,
+        3);
   }
   EXPECT_EQ(stats().hits, 1);
 }
@@ -92,7 +99,9 @@ TEST_F(DispatchTest, OnlyStaticEntriesServeOtherModes) {
   FakeMode other(context);
   const SymInt one = other.shapes().create_symbol("s0", {.hint = 1, .min = 1});
   other.call("aten.relu", {other.tensor({4}, DType::float32)});
-  EXPECT_THAT(other.meta(other.call("aten.squeeze", {other.tensor({one}, DType::float32)}).tensor()).sizes, IsEmpty());
+  EXPECT_THAT(
+      other.meta(other.call("aten.squeeze", {other.tensor({one}, DType::float32)}).tensor()).sizes,
+      IsEmpty());
   EXPECT_EQ(stats().hits, 1);
 }
 
@@ -112,30 +121,37 @@ TEST_F(DispatchTest, BypassesAreCountedAndExplainedEvenIfRemembered) {
   mode.call("aten.t_", {floats({2, 3})});
   FakeMode other(context);
   mode.call("aten.relu", {other.tensor({4}, DType::float32)});
-  EXPECT_THAT(logs.lines, ElementsAre(HasSubstr("aten.nonzero at model.py:7: dynamic output shape (remembered from before)"),
-                                      AllOf(HasSubstr("aten.t_"), HasSubstr("its result could not be stored")),
-                                      AllOf(HasSubstr("aten.relu"), HasSubstr("its key could not be made"))));
+  EXPECT_THAT(
+      logs.lines,
+      ElementsAre(
+          HasSubstr("aten.nonzero at model.py:7: dynamic output shape (remembered from before)"),
+          AllOf(HasSubstr("aten.t_"), HasSubstr("its result could not be stored")),
+          AllOf(HasSubstr("aten.relu"), HasSubstr("its key could not be made"))));
   EXPECT_EQ(stats().by_operator[0].op, "aten.nonzero");
   EXPECT_EQ(stats().by_operator[0].bypasses(BypassReason::dynamic_output_shape), 2);
 }
 
 TEST_F(DispatchTest, ACustomOperatorIsCachedAndCrosscheckCatchesAnImpureOne) {
   static int64_t length = 2;
-  const OpId op = register_operator("test::drifting(Tensor x) -> Tensor",
-                                    [](RuleContext& rule, const Tensor& x) { return rule.contiguous({length}, x.dtype); });
+  const OpId op = register_operator(
+      "test::drifting(Tensor x) -> Tensor",
+      [](RuleContext& rule, const Tensor& x) { return rule.contiguous({length}, x.dtype); });
   mode.cache().set_crosscheck(true);
   mode.call(op, {floats({1})});
   mode.call(op, {floats({1})});
   EXPECT_EQ(stats().hits, 1);
   length = 3;
-  EXPECT_THAT(error_of<CrosscheckError>([&] { mode.call(op, {floats({1})}); }), AllOf(HasSubstr("float32[2]"), HasSubstr("float32[3]")));
+  EXPECT_THAT(error_of<CrosscheckError>([&] { mode.call(op, {floats({1})}); }),
+              AllOf(HasSubstr("float32[2]"), HasSubstr("float32[3]")));
   EXPECT_THROW(register_operator("test::drifting(Tensor x) -> Tensor"), UsageError);
 }
 
 TEST_F(DispatchTest, AShapeErrorNamesAllAndChangesNothing) {
   const LocationScope line(mode, {.source = "model.py:41"});
-  EXPECT_THAT(error_of<ShapeError>([&] { mode.call("aten.mm", {floats({batch, 8}), floats({4, 4})}); }),
-              AllOf(HasSubstr("aten.mm: inner sizes differ: [s0, 8] and [4, 4]"), HasSubstr("model.py:41")));
+  EXPECT_THAT(
+      error_of<ShapeError>([&] { mode.call("aten.mm", {floats({batch, 8}), floats({4, 4})}); }),
+      AllOf(HasSubstr("aten.mm: inner sizes differ: [s0, 8] and [4, 4]"),
+            HasSubstr("model.py:41")));
   EXPECT_THROW(mode.call("aten.add", {floats({3, batch}), floats({2, 8})}), ShapeError);
   EXPECT_THAT(mode.shapes().guards(), IsEmpty());
 }
@@ -144,7 +160,9 @@ TEST_F(DispatchTest, TheGuardsAndOpsChannelsGiveTheSourceLine) {
   CapturedLogs logs("guards,ops");
   const LocationScope line(mode, {.source = "model.py:9"});
   mode.call("aten.add", {floats({batch}), floats({8})});
-  EXPECT_THAT(logs.lines, ElementsAre(HasSubstr("aten.add.Tensor(float32[s0], float32[8]) at model.py:9"), AllOf(HasSubstr("s0 == 8"), HasSubstr("model.py:9"))));
+  EXPECT_THAT(logs.lines,
+              ElementsAre(HasSubstr("aten.add.Tensor(float32[s0], float32[8]) at model.py:9"),
+                          AllOf(HasSubstr("s0 == 8"), HasSubstr("model.py:9"))));
 }
 
 TEST_F(DispatchTest, AWriteThroughAViewDropsAConstantAlsoOnAHit) {
@@ -184,7 +202,9 @@ std::vector<std::string> random_session(unsigned seed, bool is_cached, uint64_t&
   mode.cache().set_enabled(is_cached);
   std::mt19937 random(seed);
   const SymInt n = mode.shapes().create_symbol("n", {.hint = 4, .min = 2});
-  std::vector<FakeTensor> pool{mode.tensor({n, 4}, DType::float32), mode.tensor({4, 4}, DType::float32, true), mode.tensor({4, 4}, DType::int64)};
+  std::vector<FakeTensor> pool{mode.tensor({n, 4}, DType::float32),
+                               mode.tensor({4, 4}, DType::float32, true),
+                               mode.tensor({4, 4}, DType::int64)};
   const auto any = [&] { return pool[random() % pool.size()]; };
   const auto small = [&] { return static_cast<int64_t>(random() % 3) - 1; };
   const std::array<Argument, 4> numbers{1, 1.0, true, n};
@@ -203,34 +223,43 @@ std::vector<std::string> random_session(unsigned seed, bool is_cached, uint64_t&
       [&]() -> auto& { return mode.call("aten.arange", {4}); },
       [&]() -> auto& { return mode.call("aten.item", {any()}); },
       [&]() -> auto& { return mode.call("aten.dropout", {any(), 0.5, random() % 2 == 0}); }};
-  const auto first_with = [&](StorageId storage) { return std::to_string(std::ranges::find(pool, storage, &FakeTensor::storage) - pool.begin()); };
+  const auto first_with = [&](StorageId storage) {
+    return std::to_string(std::ranges::find(pool, storage, &FakeTensor::storage) - pool.begin());
+  };
   std::vector<std::string> seen;
   for (int step = 0; step < 150; ++step) {
     mode.set_settings(Settings{.grad_enabled = random() % 8 != 0});
     try {
       const CallResult& result = calls[random() % calls.size()]();
       seen.push_back("effects " + std::to_string(static_cast<int>(result.effects)));
-      for (const StorageId written : result.written) seen.push_back("writes " + first_with(written));
+      for (const StorageId written : result.written)
+        seen.push_back("writes " + first_with(written));
       for (const Argument& value : result.values) {
         seen.push_back(to_string(value, mode.shapes()));
         if (!value.is_tensor()) continue;
         const TensorMeta& meta = mode.meta(value.tensor());
-        for (const SymInt stride : meta.strides) seen.back() += ' ' + mode.shapes().to_string(stride);
-        seen.back() += " + " + mode.shapes().to_string(meta.offset) + (meta.requires_grad ? " grad of " : " of ") + first_with(value.tensor().storage);
+        for (const SymInt stride : meta.strides)
+          seen.back() += ' ' + mode.shapes().to_string(stride);
+        seen.back() += " + " + mode.shapes().to_string(meta.offset) +
+                       (meta.requires_grad ? " grad of " : " of ") +
+                       first_with(value.tensor().storage);
         pool.push_back(value.tensor());
       }
     } catch (const ShapeError& error) {
       seen.emplace_back(error.what());
     }
   }
-  for (const Guard& guard : mode.shapes().guards()) seen.push_back(mode.shapes().to_string(guard.condition));
+  for (const Guard& guard : mode.shapes().guards())
+    seen.push_back(mode.shapes().to_string(guard.condition));
   hits += mode.cache().stats().hits;
   return seen;
 }
 
 TEST(DispatchProperty, CachedAndUncachedAgree) {
   uint64_t hits = 0;
-  for (unsigned seed = 0; seed < 40; ++seed) ASSERT_EQ(random_session(seed, true, hits), random_session(seed, false, hits)) << "seed " << seed;
+  for (unsigned seed = 0; seed < 40; ++seed)
+    ASSERT_EQ(random_session(seed, true, hits), random_session(seed, false, hits))
+        << "seed " << seed;
   EXPECT_GT(hits, 500);
 }
 

@@ -19,9 +19,14 @@ TEST(Registry, DerivesTheFormsOfAFamily) {
 }
 
 TEST(Registry, SaysWhatIsWrongWithARegistration) {
-  EXPECT_THAT(error_of<NoRuleError>([] { get_operator("mylib.missing"); }), HasSubstr("register_operator"));
-  EXPECT_THAT(error_of<UsageError>([] { register_operator("mylib::broken(Tensor) -> Tensor"); }), HasSubstr("malformed"));
-  EXPECT_THAT(error_of<UsageError>([] { register_operator("mylib::misfit(int n) -> Tensor", [](RuleContext&, const Tensor& x) { return x; }); }),
+  EXPECT_THAT(error_of<NoRuleError>([] { get_operator("mylib.missing"); }),
+              HasSubstr("register_operator"));
+  EXPECT_THAT(error_of<UsageError>([] { register_operator("mylib::broken(Tensor) -> Tensor"); }),
+              HasSubstr("malformed"));
+  EXPECT_THAT(error_of<UsageError>([] {
+                register_operator("mylib::misfit(int n) -> Tensor",
+                                  [](RuleContext&, const Tensor& x) { return x; });
+              }),
               HasSubstr("wrong type for 'int n'"));
 }
 
@@ -29,8 +34,10 @@ TEST(Registry, BindsKeywordsAndDefaults) {
   const Operator& clamp = *get_operator("aten.clamp");
   const Argument x = FakeTensor{};
   const Keyword most{"max", 0.5};
-  EXPECT_THAT(bind_arguments(clamp, {&x, 1}, {&most, 1}), ElementsAre(x, Argument(), Argument(0.5)));
-  EXPECT_THAT(error_of<ShapeError>([&] { bind_arguments(clamp, {}, {&most, 1}); }), HasSubstr("'self' is missing"));
+  EXPECT_THAT(bind_arguments(clamp, {&x, 1}, {&most, 1}),
+              ElementsAre(x, Argument(), Argument(0.5)));
+  EXPECT_THAT(error_of<ShapeError>([&] { bind_arguments(clamp, {}, {&most, 1}); }),
+              HasSubstr("'self' is missing"));
 }
 
 }  // namespace

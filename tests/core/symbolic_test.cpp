@@ -9,7 +9,9 @@ namespace {
 
 class Symbolic : public ::testing::Test {
  protected:
-  Size symbol(std::string_view name, const SymbolSpec& spec) { return shapes.size(shapes.create_symbol(name, spec)); }
+  Size symbol(std::string_view name, const SymbolSpec& spec) {
+    return shapes.size(shapes.create_symbol(name, spec));
+  }
   std::string shown(Size size) { return shapes.to_string(shapes.size(size.sym_int()).sym_int()); }
 
   Context context;
@@ -48,7 +50,8 @@ TEST_F(Symbolic, GuardsNarrowAndUnify) {
 
 TEST_F(Symbolic, AQuestionAboutDataSaysWhatToAssert) {
   const Size count = shapes.create_data_dependent(0, 9);
-  EXPECT_THAT(error_of<DataDependentError>([&] { decide(count > 2); }), AllOf(HasSubstr("u0"), HasSubstr("assert")));
+  EXPECT_THAT(error_of<DataDependentError>([&] { decide(count > 2); }),
+              AllOf(HasSubstr("u0"), HasSubstr("assert")));
   EXPECT_TRUE(expect(count > 4));
   EXPECT_TRUE(decide(count > 2));
   EXPECT_TRUE(shapes.guards()[0].is_runtime_assert);
@@ -61,7 +64,8 @@ TEST_F(Symbolic, OverflowAndHugeExpressionsAreErrors) {
   EXPECT_THROW(parse_expression(std::string(5000, '(') + "1", shapes, {}), LimitError);
 }
 
-/// An expression, and its value in plain integers at each point. A value is empty once it overflows.
+/// An expression, and its value in plain integers at each point. A value is empty once it
+/// overflows.
 struct Sample {
   Size size;
   std::vector<std::optional<int64_t>> values;
@@ -70,7 +74,9 @@ struct Sample {
 std::optional<int64_t> plain_result(unsigned operation, __int128_t a, __int128_t b) {
   if (b == 0 && (operation == 3 || operation == 4)) return std::nullopt;
   const __int128_t quotient = b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
-  const __int128_t result = std::array{a + b, a - b, a * b, quotient, a - quotient * b, std::min(a, b), std::max(a, b)}.at(operation);
+  const __int128_t result =
+      std::array{a + b, a - b, a * b, quotient, a - quotient * b, std::min(a, b), std::max(a, b)}
+          .at(operation);
   return result == static_cast<int64_t>(result) ? std::optional<int64_t>(result) : std::nullopt;
 }
 
@@ -87,7 +93,8 @@ Size symbolic_result(unsigned operation, Size a, Size b) {
 }
 
 TEST(SimplifierProperty, AgreesWithPlainIntegers) {
-  const std::vector<std::array<int64_t, 3>> points{{2, -9, 0}, {3, 9, 1}, {12, -1, 7}, {7, 0, int64_t{1} << 40}, {1000, 4, 3}};
+  const std::vector<std::array<int64_t, 3>> points{
+      {2, -9, 0}, {3, 9, 1}, {12, -1, 7}, {7, 0, int64_t{1} << 40}, {1000, 4, 3}};
   int compared = 0;
   for (unsigned seed = 0; seed < 150; ++seed) {
     std::mt19937 random(seed);
@@ -99,7 +106,8 @@ TEST(SimplifierProperty, AgreesWithPlainIntegers) {
       for (const auto& point : points) sample.values.emplace_back(point.at(pool.size()));
       pool.push_back(sample);
     }
-    for (const int64_t number : {int64_t{1}, int64_t{2}, int64_t{-2}, int64_t{3}, int64_t{4}, int64_t{-5}, INT64_MAX / 3}) {
+    for (const int64_t number : {int64_t{1}, int64_t{2}, int64_t{-2}, int64_t{3}, int64_t{4},
+                                 int64_t{-5}, INT64_MAX / 3}) {
       pool.push_back({number, std::vector<std::optional<int64_t>>(points.size(), number)});
     }
     for (int step = 0; step < 25; ++step) {
@@ -116,11 +124,15 @@ TEST(SimplifierProperty, AgreesWithPlainIntegers) {
       }
       for (size_t at = 0; at < points.size(); ++at) {
         const bool are_defined = a.values[at] && b.values[at];
-        made.values.push_back(are_defined ? plain_result(operation, *a.values[at], *b.values[at]) : std::nullopt);
+        made.values.push_back(are_defined ? plain_result(operation, *a.values[at], *b.values[at])
+                                          : std::nullopt);
         if (are_defined) {
- ASSERT_NE(is_less, *a.values[at] < *b.values[at] ? Truth::no : Truth::yes) << "seed " << seed;
-}
-        const auto simplified = made.size.is_symbolic() ? shapes.evaluate(made.size.expr(), points[at]) : made.size.integer();
+          ASSERT_NE(is_less, *a.values[at] < *b.values[at] ? Truth::no : Truth::yes)
+              << "seed " << seed;
+        }
+        const auto simplified = made.size.is_symbolic()
+                                    ? shapes.evaluate(made.size.expr(), points[at])
+                                    : made.size.integer();
         if (!made.values[at] || !simplified) continue;
         ASSERT_EQ(*simplified, *made.values[at]) << "seed " << seed << ", step " << step;
         ++compared;

@@ -18,7 +18,9 @@ TEST(Constraints, AllViolationsAreCollectedInOneRun) {
   propagate(parsed.program);
   const std::vector<ConstraintViolation> found = constraint_violations(parsed.program);
   ASSERT_EQ(found.size(), 4);
-  EXPECT_EQ(std::tie(found[0].input, found[0].dimension, found[0].guard, found[0].op, found[0].source), std::tuple("x", 1, "a == 8", "aten.mm", "model.py:4"));
+  EXPECT_EQ(
+      std::tie(found[0].input, found[0].dimension, found[0].guard, found[0].op, found[0].source),
+      std::tuple("x", 1, "a == 8", "aten.mm", "model.py:4"));
   EXPECT_EQ(found[0].declaration, "Dim.STATIC (it is always 8)");
   EXPECT_EQ(found[1].declaration, "Dim(\"b\", min=4)");
   EXPECT_EQ(found[2].declaration, "4 * Dim(\"c_4\", min=1)");

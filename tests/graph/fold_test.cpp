@@ -25,18 +25,23 @@ Analysis checked_fold(const std::string& text, const FoldOptions& options = {}) 
 /// A block of ten nodes with `middle` in it, which takes `d$` and gives `m$`.
 std::string layer_with(const std::string& middle = "m$ = aten.abs(d$)") {
   return "a$ = aten.sin(x$); b$ = aten.cos(a$); c$ = aten.exp(b$); d$ = aten.neg(c$); " + middle +
-         "; e$ = aten.tanh(m$); f$ = aten.log(e$); g$ = aten.sqrt(f$); h$ = aten.relu(g$); x^ = aten.add(h$, x$)";
+         "; e$ = aten.tanh(m$); f$ = aten.log(e$); g$ = aten.sqrt(f$); h$ = aten.relu(g$); x^ = "
+         "aten.add(h$, x$)";
 }
 
 std::string model_of(const std::string& layers, int count) {
-  return "symbol s(hint=4, min=2); input x0: float32[s, 4]; input state: float32[s, 4]\n" + layers + "return x" + std::to_string(count);
+  return "symbol s(hint=4, min=2); input x0: float32[s, 4]; input state: float32[s, 4]\n" + layers +
+         "return x" + std::to_string(count);
 }
 
-std::string stacked(const std::string& middle) { return model_of(repeated(layer_with(middle), 6), 6); }
+std::string stacked(const std::string& middle) {
+  return model_of(repeated(layer_with(middle), 6), 6);
+}
 
 std::string bodies_of(const Analysis& analysis) {
   std::string text;
-  for (const Body& body : analysis.bodies) text += fmt::format("{}{}x{}", text.empty() ? "" : " ", body.nodes, body.calls.size());
+  for (const Body& body : analysis.bodies)
+    text += fmt::format("{}{}x{}", text.empty() ? "" : " ", body.nodes, body.calls.size());
   return text;
 }
 
@@ -48,13 +53,19 @@ TEST(Discovery, EightLayersAreEightCalls) {
 }
 
 TEST(Discovery, FindsSeveralKindsOfBlockWhereverTheyAre) {
-  const std::string other = "p$ = aten.erf(x$); q$ = aten.ceil(p$); r$ = aten.sinh(q$); t$ = aten.cosh(r$); x^ = aten.mul(t$, x$)";
-  const std::string layers = repeated(layer_with(), 2) + repeated(other, 3, 2) + repeated(layer_with(), 1, 5) + "x7 = aten.floor(x6)\n" + repeated(other, 1, 7);
+  const std::string other =
+      "p$ = aten.erf(x$); q$ = aten.ceil(p$); r$ = aten.sinh(q$); t$ = aten.cosh(r$); x^ = "
+      "aten.mul(t$, x$)";
+  const std::string layers = repeated(layer_with(), 2) + repeated(other, 3, 2) +
+                             repeated(layer_with(), 1, 5) + "x7 = aten.floor(x6)\n" +
+                             repeated(other, 1, 7);
   EXPECT_EQ(bodies_of(checked_fold(model_of(layers, 8))), "10x3 5x4");
 }
 
 TEST(Discovery, NestsUpToTheDepth) {
-  const std::string inner = "i$ = aten.sin(d$); j$ = aten.cos(i$); k$ = aten.exp(j$); l$ = aten.neg(k$); m$ = aten.abs(l$)";
+  const std::string inner =
+      "i$ = aten.sin(d$); j$ = aten.cos(i$); k$ = aten.exp(j$); l$ = aten.neg(k$); m$ = "
+      "aten.abs(l$)";
   EXPECT_EQ(bodies_of(checked_fold(stacked(inner))), "8x6 4x2");
   EXPECT_EQ(checked_fold(stacked(inner), {.max_depth = 1}).bodies.back().depth, 1);
   EXPECT_EQ(bodies_of(checked_fold(stacked(inner), {.min_nodes = 50})), "");
@@ -68,25 +79,34 @@ TEST(Discovery, ABodyReturnsWhatAnyCopyNeeds) {
 
 TEST(Discovery, WiringSetsACopyApart) {
   const std::string usual = layer_with("m$ = aten.mul(d$, c$)");
-  const Analysis analysis = checked_fold(model_of(repeated(usual, 9) + repeated(layer_with("m$ = aten.mul(d$, d$)"), 1, 9), 10));
+  const Analysis analysis = checked_fold(
+      model_of(repeated(usual, 9) + repeated(layer_with("m$ = aten.mul(d$, d$)"), 1, 9), 10));
   EXPECT_EQ(bodies_of(analysis), "10x9");
   EXPECT_EQ(analysis.mismatches.at(0).mismatch.kind, MismatchKind::wiring);
 }
 
 TEST(Discovery, MarkedRegionsAreMergedAndFoldedAround) {
-  const std::string text = repeated("graph f$(p) { q = aten.mul(p, 2); r = aten.sin(q); return r }", 6) + stacked("m$ = invoke_subgraph(@f$, d$)");
+  const std::string text =
+      repeated("graph f$(p) { q = aten.mul(p, 2); r = aten.sin(q); return r }", 6) +
+      stacked("m$ = invoke_subgraph(@f$, d$)");
   EXPECT_EQ(bodies_of(checked_fold(text, {.marked_only = true})), "2x6");
   EXPECT_EQ(bodies_of(checked_fold(text)), "10x6 2x1");
 }
 
 TEST(Discovery, LooksInsideAGradModeScope) {
-  const std::string text = "graph all(x0) {\n" + repeated(layer_with(), 4) + "return x4 }\ninput x: float32[2]; y = wrap_with_set_grad_enabled(False, @all, x); return y";
+  const std::string text =
+      "graph all(x0) {\n" + repeated(layer_with(), 4) +
+      "return x4 }\ninput x: float32[2]; y = wrap_with_set_grad_enabled(False, @all, x); return y";
   EXPECT_EQ(bodies_of(checked_fold(text)), "10x4");
 }
 
 TEST(Explanations, OneCauseInEveryLayerIsOneEntry) {
   CapturedLogs logs("hierarchical_compile");
-  const Analysis analysis = analyze(TextProgram(model_of(repeated(layer_with("m$ = aten.mul(d$, $.5) at 'model.py:41' module 'h.$'"), 80), 80)).program);
+  const Analysis analysis = analyze(
+      TextProgram(
+          model_of(repeated(layer_with("m$ = aten.mul(d$, $.5) at 'model.py:41' module 'h.$'"), 80),
+                   80))
+          .program);
   EXPECT_LT(analysis.nodes_left, 180);
   ASSERT_EQ(analysis.mismatches.size(), 1);
   const NearMiss& miss = analysis.mismatches[0];
@@ -98,22 +118,35 @@ TEST(Explanations, OneCauseInEveryLayerIsOneEntry) {
 }
 
 TEST(Explanations, ADifferentOperatorIsNamed) {
-  const Analysis analysis = checked_fold(model_of(repeated(layer_with(), 3) + repeated(layer_with("m$ = aten.erf(d$)"), 1, 3) + repeated(layer_with(), 4, 4), 8));
+  const Analysis analysis = checked_fold(
+      model_of(repeated(layer_with(), 3) + repeated(layer_with("m$ = aten.erf(d$)"), 1, 3) +
+                   repeated(layer_with(), 4, 4),
+               8));
   ASSERT_EQ(analysis.mismatches.size(), 1);
-  EXPECT_EQ(analysis.mismatches[0].mismatch.left.value + " " + analysis.mismatches[0].mismatch.right.value, "aten.abs aten.erf");
+  EXPECT_EQ(analysis.mismatches[0].mismatch.left.value + " " +
+                analysis.mismatches[0].mismatch.right.value,
+            "aten.abs aten.erf");
 }
 
 std::string refusal_of(const std::string& text) {
   const Analysis analysis = checked_fold(text);
-  return analysis.refusals.empty() ? "none" : std::string(to_string(analysis.refusals[0].reason)) + " " + analysis.refusals[0].where.value;
+  return analysis.refusals.empty() ? "none"
+                                   : std::string(to_string(analysis.refusals[0].reason)) + " " +
+                                         analysis.refusals[0].where.value;
 }
 
 TEST(Soundness, ARegionDoesNotWriteToItsInputs) {
   EXPECT_EQ(refusal_of(stacked("m$ = aten.abs_(d$)")), "none");
-  EXPECT_EQ(refusal_of(stacked("w$ = aten.add_(state, d$); m$ = aten.abs(w$)")), "writes_input aten.add_.Tensor");
-  EXPECT_EQ(refusal_of(stacked("v$ = aten.select.int(state, 0, 0); w$ = aten.zero_(v$); m$ = aten.abs(d$)")), "writes_input aten.zero_");
+  EXPECT_EQ(refusal_of(stacked("w$ = aten.add_(state, d$); m$ = aten.abs(w$)")),
+            "writes_input aten.add_.Tensor");
+  EXPECT_EQ(refusal_of(stacked(
+                "v$ = aten.select.int(state, 0, 0); w$ = aten.zero_(v$); m$ = aten.abs(d$)")),
+            "writes_input aten.zero_");
   const auto norm = [](const char* training) {
-    return "input mean: float32[4]; input variance: float32[4]; " + stacked(fmt::format("m$ = aten.batch_norm(d$, None, None, mean, variance, {}, 0.1, 1e-05, False)", training));
+    return "input mean: float32[4]; input variance: float32[4]; " +
+           stacked(fmt::format(
+               "m$ = aten.batch_norm(d$, None, None, mean, variance, {}, 0.1, 1e-05, False)",
+               training));
   };
   EXPECT_EQ(refusal_of(norm("True")), "writes_input aten.batch_norm");
   EXPECT_EQ(refusal_of(norm("False")), "none");
@@ -121,38 +154,52 @@ TEST(Soundness, ARegionDoesNotWriteToItsInputs) {
 
 TEST(Soundness, ResultsAliasNothing) {
   EXPECT_EQ(refusal_of(stacked("v$ = aten.t(state); m$ = aten.abs(d$)")), "none");
-  EXPECT_EQ(refusal_of(stacked("v$ = aten.t(state); m$ = aten.abs(d$)") + ", v3"), "result_aliases_input aten.t");
-  EXPECT_EQ(refusal_of(stacked("v$ = aten.t(d$); m$ = aten.abs(d$)") + ", v3, d3"), "results_alias aten.t");
+  EXPECT_EQ(refusal_of(stacked("v$ = aten.t(state); m$ = aten.abs(d$)") + ", v3"),
+            "result_aliases_input aten.t");
+  EXPECT_EQ(refusal_of(stacked("v$ = aten.t(d$); m$ = aten.abs(d$)") + ", v3, d3"),
+            "results_alias aten.t");
 }
 
 TEST(Soundness, WhatMayDoAnythingStaysOut) {
   const std::string custom = stacked("m$: float32[s, 4] = mylib.f(d$)");
   EXPECT_EQ(refusal_of(custom), "unknown_operator mylib.f");
   EXPECT_THAT(checked_fold("pure mylib.f; " + custom).declared_pure, ElementsAre("mylib.f"));
-  const Analysis from_data = analyze(TextProgram(stacked("n$ = aten.nonzero(d$); m$ = aten.abs(d$)")).program);
+  const Analysis from_data =
+      analyze(TextProgram(stacked("n$ = aten.nonzero(d$); m$ = aten.abs(d$)")).program);
   EXPECT_EQ(from_data.refusals.at(0).reason, RefusalReason::data_dependent);
-  EXPECT_EQ(refusal_of(stacked("n$ = aten.sym_size.int(d$, 0); m$ = aten.abs(d$)") + ", n2"), "unsupported_value aten.sym_size.int");
+  EXPECT_EQ(refusal_of(stacked("n$ = aten.sym_size.int(d$, 0); m$ = aten.abs(d$)") + ", n2"),
+            "unsupported_value aten.sym_size.int");
 }
 
 TEST(Soundness, RandomCallsCannotBeMergedOrDropped) {
   EXPECT_EQ(refusal_of(stacked("m$ = aten.dropout(d$, 0.5, True)")), "none");
-  const std::string draws = repeated("a$ = aten.rand_like(x); b$ = aten.sin(a$); c$ = aten.cos(b$); d$ = aten.exp(c$)", 4);
-  EXPECT_EQ(refusal_of("input x: float32[2]\n" + draws + "return d0, d1, d2, d3"), "repeated_effect aten.rand_like");
+  const std::string draws = repeated(
+      "a$ = aten.rand_like(x); b$ = aten.sin(a$); c$ = aten.cos(b$); d$ = aten.exp(c$)", 4);
+  EXPECT_EQ(refusal_of("input x: float32[2]\n" + draws + "return d0, d1, d2, d3"),
+            "repeated_effect aten.rand_like");
 }
 
 TEST(Soundness, AVmapScopeIsHeldWholeOrNotAtAll) {
   const std::string open = "torch._functorch.predispatch._vmap_increment_nesting(2, 'error'); ";
   const std::string close = "torch._functorch.predispatch._vmap_decrement_nesting(); ";
-  EXPECT_EQ(bodies_of(checked_fold(stacked(open + "m$: float32[s, 4] = aten.abs(d$); " + close + "k$ = aten.abs(m$)"))), "13x6");
-  const std::string inside = repeated("a$: float32[2] = aten.sin(x$); b$: float32[2] = aten.cos(a$); c$: float32[2] = aten.exp(b$); x^: float32[2] = aten.neg(c$)", 4);
-  const Analysis analysis = checked_fold("input x0: float32[2]; " + open + inside + close + "return x4");
+  EXPECT_EQ(bodies_of(checked_fold(stacked(open + "m$: float32[s, 4] = aten.abs(d$); " + close +
+                                           "k$ = aten.abs(m$)"))),
+            "13x6");
+  const std::string inside = repeated(
+      "a$: float32[2] = aten.sin(x$); b$: float32[2] = aten.cos(a$); c$: float32[2] = "
+      "aten.exp(b$); x^: float32[2] = aten.neg(c$)",
+      4);
+  const Analysis analysis =
+      checked_fold("input x0: float32[2]; " + open + inside + close + "return x4");
   EXPECT_EQ(bodies_of(analysis), "");
   EXPECT_EQ(analysis.refusals.at(0).reason, RefusalReason::splits_scope);
 }
 
 // Blocks of random operators and wiring, repeated with near misses, writes and views among them.
 std::string planted_repeats(std::mt19937& random) {
-  const std::array ops{"aten.add(v{}, v{})", "aten.mul(v{}, v{})", "aten.sin(v{})", "aten.t(v{})", "aten.add_(v{}, 1)", "aten.dropout(v{}, 0.5, True)", "aten.mul(v{}, 0.5)", "aten.mul(v{}, 0.25)"};
+  const std::array ops{"aten.add(v{}, v{})", "aten.mul(v{}, v{})", "aten.sin(v{})",
+                       "aten.t(v{})",        "aten.add_(v{}, 1)",  "aten.dropout(v{}, 0.5, True)",
+                       "aten.mul(v{}, 0.5)", "aten.mul(v{}, 0.25)"};
   std::vector<std::vector<std::array<size_t, 3>>> blocks(3);
   for (auto& block : blocks) {
     block.resize(3 + random() % 10);
@@ -160,11 +207,16 @@ std::string planted_repeats(std::mt19937& random) {
   }
   std::string text = "input v0: float32[3, 3]\n";
   size_t last = 0;
-  for (size_t copy = 0, block = 0; copy < 14; ++copy, block = random() % 4 == 0 ? random() % 3 : block) {
+  for (size_t copy = 0, block = 0; copy < 14;
+       ++copy, block = random() % 4 == 0 ? random() % 3 : block) {
     for (auto node : blocks[block]) {
       if (random() % 40 == 0) ++node[random() % 3];
-      const auto back = [&](size_t distance) { return distance > last || distance == 5 ? 0 : last - distance; };
-      text += fmt::format("v{} = ", last + 1) + fmt::format(fmt::runtime(ops[node[0] % ops.size()]), back(node[1]), back(node[2])) + '\n';
+      const auto back = [&](size_t distance) {
+        return distance > last || distance == 5 ? 0 : last - distance;
+      };
+      text += fmt::format("v{} = ", last + 1) +
+              fmt::format(fmt::runtime(ops[node[0] % ops.size()]), back(node[1]), back(node[2])) +
+              '\n';
       ++last;
     }
   }
@@ -191,7 +243,8 @@ TEST(FoldProperty, InliningGivesTheOriginalBackAndNoCallWritesOrAliases) {
       calls += is_call ? 1 : 0;
       ASSERT_TRUE(!is_call || facts.written(NodeId{at}).empty());
       for (uint32_t result = 0; result < node.result_count; ++result) {
-        ASSERT_TRUE(seen.insert(facts.value(node.result(result)).tensor().storage).second || !is_call);
+        ASSERT_TRUE(seen.insert(facts.value(node.result(result)).tensor().storage).second ||
+                    !is_call);
       }
     }
   }
@@ -205,12 +258,18 @@ TEST(SuffixArrayProperty, AgreesWithSorting) {
     std::ranges::generate(text, [&] { return random() % (1 + seed % 4); });
     std::vector<uint32_t> sorted(text.size());
     std::iota(sorted.begin(), sorted.end(), 0);
-    std::ranges::sort(sorted, [&](uint32_t a, uint32_t b) { return std::lexicographical_compare(text.begin() + a, text.end(), text.begin() + b, text.end()); });
+    std::ranges::sort(sorted, [&](uint32_t a, uint32_t b) {
+      return std::lexicographical_compare(text.begin() + a, text.end(), text.begin() + b,
+                                          text.end());
+    });
     ASSERT_EQ(detail::sort_suffixes(text, 4), sorted) << "seed " << seed;
     const std::vector<uint32_t> shared = detail::common_prefixes(text, sorted);
     for (size_t rank = 1; rank < text.size(); ++rank) {
       const auto start = text.begin() + sorted[rank];
-      ASSERT_EQ(shared[rank], std::mismatch(start, text.end(), text.begin() + sorted[rank - 1], text.end()).first - start);
+      ASSERT_EQ(
+          shared[rank],
+          std::mismatch(start, text.end(), text.begin() + sorted[rank - 1], text.end()).first -
+              start);
     }
   }
 }
@@ -222,8 +281,12 @@ TEST(Builder, AnswersInTagsAndComparesGivenResults) {
     GraphBuilder builder(mode);
     Operand last = builder.add_input({mode.tensor({2}, DType::float32), 99});
     for (Tag at = 0; at < 12; ++at) {
-      const GraphBuilder::NewValue result{mode.tensor({2}, at == 11 ? last_dtype : DType::float32), 100 + at};
-      last = builder.add_node({.op = std::array{"f", "f.default", "g", "h"}[at % 4], .operands = {&last, 1}, .results = {&result, 1}, .tag = at})[0];
+      const GraphBuilder::NewValue result{mode.tensor({2}, at == 11 ? last_dtype : DType::float32),
+                                          100 + at};
+      last = builder.add_node({.op = std::array{"f", "f.default", "g", "h"}[at % 4],
+                               .operands = {&last, 1},
+                               .results = {&result, 1},
+                               .tag = at})[0];
     }
     builder.add_output(last.value());
     return builder;

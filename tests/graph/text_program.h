@@ -19,7 +19,10 @@ struct TextProgram {
 inline std::string repeated(std::string_view block, int count, int first = 0) {
   std::string text;
   for (int copy = first; copy < first + count; ++copy) {
-    for (const char c : block) text += c == '$' ? std::to_string(copy) : c == '^' ? std::to_string(copy + 1) : std::string(1, c);
+    for (const char c : block)
+      text += c == '$'   ? std::to_string(copy)
+              : c == '^' ? std::to_string(copy + 1)
+                         : std::string(1, c);
     text += '\n';
   }
   return text;

@@ -10,7 +10,8 @@ class Tracing : public ::testing::Test {
  protected:
   Value scaled(std::string_view function, const Value& value, const Argument& factor) {
     const LocationScope line(mode, {.source = "model.py:41"});
-    return trace.region(function, {value}, [&](Tracer& t, auto in) { return t.call("aten.mul", {in[0], factor}); });
+    return trace.region(function, {value},
+                        [&](Tracer& t, auto in) { return t.call("aten.mul", {in[0], factor}); });
   }
 
   Context context;
@@ -22,7 +23,9 @@ class Tracing : public ::testing::Test {
 TEST_F(Tracing, EqualBodiesAreOneWhicheverFunctionTheyCameFrom) {
   scaled("f", scaled("g", scaled("f", x, double{NAN}), double{NAN}), double{NAN});
   EXPECT_EQ(trace.bodies().size(), 1);
-  for (const Argument& factor : {Argument(1), Argument(1.0), Argument(true), Argument(0.0), Argument(-0.0)}) scaled("f", x, factor);
+  for (const Argument& factor :
+       {Argument(1), Argument(1.0), Argument(true), Argument(0.0), Argument(-0.0)})
+    scaled("f", x, factor);
   EXPECT_EQ(trace.bodies().size("f"), 6);
 }
 
@@ -36,7 +39,8 @@ TEST_F(Tracing, AnOuterRegionDiffersWhenItsInnerOneDoes) {
 TEST_F(Tracing, OneOperandTwiceIsNotTwoOperands) {
   const Value y = trace.input("y", {2, 3}, DType::float32);
   for (const Value& second : {x, y}) {
-    trace.region("f", {x, second}, [](Tracer& t, auto in) { return t.call("aten.add_", {in[0], in[1]}); });
+    trace.region("f", {x, second},
+                 [](Tracer& t, auto in) { return t.call("aten.add_", {in[0], in[1]}); });
   }
   EXPECT_EQ(trace.bodies().size(), 2);
 }
@@ -58,14 +62,22 @@ TEST_F(Tracing, TheLogSaysWhatWasInstalledReusedAndWhy) {
   CapturedLogs logs("hierarchical_compile");
   scaled("layer", scaled("layer", scaled("layer", x, 0.5), 0.5), 0.25);
   scaled("layer", trace.input("h", {2, 3}, DType::bfloat16), 0.25);
-  EXPECT_THAT(logs.lines, ElementsAre(HasSubstr("layer: installed body subgraph_0; it now has 1 body"), HasSubstr("layer: reused body subgraph_0"),
-                                      HasSubstr("subgraph_1; it now has 2 bodies"),
-                                      HasSubstr("argument other: 0.5 (mul at model.py:41) against 0.25 (mul at model.py:41)"),
-                                      HasSubstr("3 bodies"), AllOf(HasSubstr("dtype: float32"), HasSubstr("against bfloat16"))));
+  EXPECT_THAT(
+      logs.lines,
+      ElementsAre(
+          HasSubstr("layer: installed body subgraph_0; it now has 1 body"),
+          HasSubstr("layer: reused body subgraph_0"), HasSubstr("subgraph_1; it now has 2 bodies"),
+          HasSubstr("argument other: 0.5 (mul at model.py:41) against 0.25 (mul at model.py:41)"),
+          HasSubstr("3 bodies"),
+          AllOf(HasSubstr("dtype: float32"), HasSubstr("against bfloat16"))));
 }
 
 TEST_F(Tracing, ARegionThatFailsLeavesNoMark) {
-  EXPECT_THROW(trace.region("f", {x}, [](Tracer& t, auto in) { return t.call("aten.mm", {t.call("aten.relu", {in[0]}), in[0]}); }), ShapeError);
+  EXPECT_THROW(trace.region("f", {x},
+                            [](Tracer& t, auto in) {
+                              return t.call("aten.mm", {t.call("aten.relu", {in[0]}), in[0]});
+                            }),
+               ShapeError);
   EXPECT_EQ(trace.bodies().size(), 0);
   EXPECT_THAT(trace.finish({x}).root().nodes(), IsEmpty());
 }

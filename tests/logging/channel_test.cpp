@@ -27,7 +27,8 @@ TEST(Channels, ASpecSetsLevelsAndReplacesTheLast) {
 
 TEST(Channels, AnUnknownNameListsTheValidOnesAndChangesNothing) {
   CapturedLogs logs("guards");
-  EXPECT_THAT(error_of<UsageError>([] { set_logs("cache,gards"); }), AllOf(HasSubstr("gards"), HasSubstr("hierarchical_compile")));
+  EXPECT_THAT(error_of<UsageError>([] { set_logs("cache,gards"); }),
+              AllOf(HasSubstr("gards"), HasSubstr("hierarchical_compile")));
   EXPECT_TRUE(channels::guards.enabled());
   EXPECT_FALSE(channels::cache.enabled());
 }
@@ -37,7 +38,8 @@ TEST(Channels, AFrontEndAddsChannelsAndAliasesThatHelpLists) {
   register_log_alias("toy", "All of the toy compiler", {"toy.lowering", "guards"});
   CapturedLogs logs("toy,help");
   EXPECT_TRUE(lowering.enabled() && channels::guards.enabled());
-  EXPECT_THAT(logs.lines, AllOf(Contains(HasSubstr("How nodes are lowered")), Contains(HasSubstr("All of the toy compiler"))));
+  EXPECT_THAT(logs.lines, AllOf(Contains(HasSubstr("How nodes are lowered")),
+                                Contains(HasSubstr("All of the toy compiler"))));
   EXPECT_THROW(register_channel("guards", ""), UsageError);
 }
 
@@ -76,7 +78,8 @@ TEST(AtomicFile, LeavesTheOldContentsUntilItIsCommitted) {
   AtomicFile(folder.path / "a").write("abandoned");
   EXPECT_EQ(contents_of(folder.path / "a"), "old");
   EXPECT_THAT(folder.files(), ElementsAre("a"));
-  EXPECT_THAT(error_of<IoError>([&] { write_file_atomically(folder.path / "no/b", ""); }), HasSubstr("no/b"));
+  EXPECT_THAT(error_of<IoError>([&] { write_file_atomically(folder.path / "no/b", ""); }),
+              HasSubstr("no/b"));
 }
 
 }  // namespace

@@ -13,7 +13,9 @@ using Strings = std::set<std::string>;
 class Records : public ::testing::Test {
  protected:
   template <class T>
-  T last(const char* field) const { return std::get<T>(records.back().fields.at(field)); }
+  T last(const char* field) const {
+    return std::get<T>(records.back().fields.at(field));
+  }
 
   std::mutex mutex;
   std::vector<MetricsRecord> records;
@@ -26,8 +28,10 @@ class Records : public ::testing::Test {
 using RecordThreads = Records;
 
 TEST(CompileIds, PrintAndParseAsTlparseShowsThem) {
-  const std::pair<CompileId, const char*> cases[] = {
-      {{{}, 0, 1, 0}, "[0/1]"}, {{{}, 0, 1, 2}, "[0/1_2]"}, {{3, 0, 1, 0}, "[!3/0/1]"}, {{3, {}, {}, {}}, "[!3/-/-]"}};
+  const std::pair<CompileId, const char*> cases[] = {{{{}, 0, 1, 0}, "[0/1]"},
+                                                     {{{}, 0, 1, 2}, "[0/1_2]"},
+                                                     {{3, 0, 1, 0}, "[!3/0/1]"},
+                                                     {{3, {}, {}, {}}, "[!3/-/-]"}};
   for (const auto& [id, text] : cases) {
     EXPECT_EQ(to_string(id), text);
     EXPECT_EQ(CompileId::parse(text), id);
@@ -91,7 +95,8 @@ TEST_F(Records, ABackwardGraphHasItsOwnRecordUnderTheForwardsId) {
 
 TEST_F(Records, EventsReachTheirSinks) {
   std::vector<std::string> names;
-  const Registration events = add_event_sink([&](const Event& event) { names.push_back(event.name); });
+  const Registration events =
+      add_event_sink([&](const Event& event) { names.push_back(event.name); });
   emit_event("autotuned");
   EXPECT_THAT(names, ElementsAre("autotuned"));
 }
@@ -108,7 +113,8 @@ TEST_F(Records, HooksRunOnceAndAreCutBetweenCharacters) {
 }
 
 TEST_F(Records, AHooksExceptionReachesTheCaller) {
-  const Registration hook = add_user_context_hook([]() -> std::string { throw std::range_error("no step"); });
+  const Registration hook =
+      add_user_context_hook([]() -> std::string { throw std::range_error("no step"); });
   EXPECT_THROW(CompileScope{function}, std::range_error);
   EXPECT_TRUE(current_compile_id().empty());
 }
@@ -118,11 +124,13 @@ TEST_F(Records, ATraceStartsAtItsFirstRecordAndIsNamedByRank) {
   set_trace_directory(folder.path / "trace");
   set_trace_rank(2);
   EXPECT_THAT(folder.files(), IsEmpty());
-  CompileScope(function).run([] { trace_artifact("graph", [] { return std::string("a\nV0101 forged"); }); });
+  CompileScope(function).run(
+      [] { trace_artifact("graph", [] { return std::string("a\nV0101 forged"); }); });
   set_logs("");
   CompileScope(function).id();
   EXPECT_THAT(folder.files(), ElementsAre("trace", "trace/dedicated_log_torch_trace_rank_2.log"));
-  EXPECT_THAT(contents_of(trace_file()), AllOf(HasSubstr("dynamo_start"), HasSubstr("\n\ta\n\tV0101 forged\n")));
+  EXPECT_THAT(contents_of(trace_file()),
+              AllOf(HasSubstr("dynamo_start"), HasSubstr("\n\ta\n\tV0101 forged\n")));
   EXPECT_GT(last<double>("structured_logging_overhead_s"), 0);
   set_trace_rank({});
   set_trace_directory("");
@@ -131,7 +139,8 @@ TEST_F(Records, ATraceStartsAtItsFirstRecordAndIsNamedByRank) {
 TEST_F(Records, ATraceThatCannotBeWrittenWarnsOnce) {
   CapturedLogs logs;
   set_trace_directory("/dev/null/trace");
-  for (int compile = 0; compile < 2; ++compile) EXPECT_EQ(CompileScope(function).run([] { return 1; }), 1);
+  for (int compile = 0; compile < 2; ++compile)
+    EXPECT_EQ(CompileScope(function).run([] { return 1; }), 1);
   EXPECT_THAT(logs.lines, ElementsAre(HasSubstr("/dev/null/trace")));
   set_trace_directory("");
 }
@@ -141,7 +150,8 @@ TEST_F(RecordThreads, EachThreadHasItsOwnContextAndIds) {
   set_trace_directory(folder.path);
   {
     const auto compile = [&] {
-      for (int turn = 0; turn < 20; ++turn) CompileScope(function).run([] { metrics::increment("own"); });
+      for (int turn = 0; turn < 20; ++turn)
+        CompileScope(function).run([] { metrics::increment("own"); });
     };
     const std::jthread first(compile);
     const std::jthread second(compile);

@@ -2,9 +2,10 @@ import copy
 import logging
 
 import pytest
-import refold
 import torch
 from torch.utils._pytree import tree_leaves
+
+import refold
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,9 @@ def observe(run, model, inputs, trains):
         outputs = [t for t in tree_leaves(run(*inputs)) if isinstance(t, torch.Tensor)]
     if trains:
         weights = torch.Generator().manual_seed(2)
-        sum((t * torch.randn(t.shape, generator=weights)).sum() for t in outputs if t.requires_grad).backward()
+        sum(
+            (t * torch.randn(t.shape, generator=weights)).sum() for t in outputs if t.requires_grad
+        ).backward()
     return outputs, [p.grad for p in model.parameters()], list(model.buffers()), inputs
 
 
@@ -39,7 +42,9 @@ def observe(run, model, inputs, trains):
 def matches_eager(channel):
     """Compiles a copy of the model, compares it with eager, and returns how many calls were made."""
 
-    def check(model, *inputs, inner="aot_eager", trains=True, min_nodes=4, tolerance=1e-5, **options):
+    def check(
+        model, *inputs, inner="aot_eager", trains=True, min_nodes=4, tolerance=1e-5, **options
+    ):
         compiled_model = copy.deepcopy(model)
         backend = refold.backend(inner, min_nodes=min_nodes)
         compiled = torch.compile(compiled_model, backend=backend, **options)

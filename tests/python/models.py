@@ -27,7 +27,14 @@ def llama(layers=4):
 
 
 def gpt2_layer_scaled():
-    config = hf.GPT2Config(n_embd=16, n_layer=4, n_head=2, vocab_size=50, use_cache=False, scale_attn_by_inverse_layer_idx=True)
+    config = hf.GPT2Config(
+        n_embd=16,
+        n_layer=4,
+        n_head=2,
+        vocab_size=50,
+        use_cache=False,
+        scale_attn_by_inverse_layer_idx=True,
+    )
     return FirstOutput(hf.GPT2Model(config), "input_ids"), (tokens(),)
 
 
@@ -37,13 +44,17 @@ def bert():
 
 
 def t5():
-    config = hf.T5Config(d_model=16, d_kv=8, d_ff=24, num_layers=3, num_heads=2, vocab_size=50, use_cache=False)
+    config = hf.T5Config(
+        d_model=16, d_kv=8, d_ff=24, num_layers=3, num_heads=2, vocab_size=50, use_cache=False
+    )
     return FirstOutput(hf.T5Model(config), "input_ids", "decoder_input_ids"), (tokens(), tokens())
 
 
 def vit():
     config = hf.ViTConfig(**SIZES, num_hidden_layers=3, image_size=8, patch_size=4)
-    return FirstOutput(hf.ViTModel(config, add_pooling_layer=False), "pixel_values"), (torch.randn(2, 3, 8, 8),)
+    return FirstOutput(hf.ViTModel(config, add_pooling_layer=False), "pixel_values"), (
+        torch.randn(2, 3, 8, 8),
+    )
 
 
 def resnet():
@@ -58,7 +69,9 @@ class Stack(nn.Module):
         super().__init__()
         self.middle = middle
         self.blocks = nn.ModuleList(
-            nn.ModuleDict({"up": nn.Linear(8, 8), "down": nn.Linear(8, 8), "norm": nn.BatchNorm1d(8)})
+            nn.ModuleDict(
+                {"up": nn.Linear(8, 8), "down": nn.Linear(8, 8), "norm": nn.BatchNorm1d(8)}
+            )
             for _ in range(4)
         )
 

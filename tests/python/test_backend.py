@@ -1,15 +1,18 @@
 import models
 import pytest
-import refold
 import torch
 import torch.nn.functional as F
 from models import Stack
+
+import refold
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2_layer_scaled", "bert", "t5", "vit", "resnet"])
 def test_training_matches_eager(matches_eager, name):
     model, inputs = getattr(models, name)()
-    calls = matches_eager(model.train(), *inputs, min_nodes=2 if name == "resnet" else 8, tolerance=1e-4)
+    calls = matches_eager(
+        model.train(), *inputs, min_nodes=2 if name == "resnet" else 8, tolerance=1e-4
+    )
     assert calls >= 3
 
 
@@ -77,7 +80,10 @@ def test_an_unknown_callable_is_explained(matches_eager, channel):
 
 
 def test_an_eager_backward_does_not_draw_again(matches_eager):
-    assert matches_eager(Stack(TRAPS["random"]), torch.randn(5, 8, requires_grad=True), inner="eager") == 4
+    assert (
+        matches_eager(Stack(TRAPS["random"]), torch.randn(5, 8, requires_grad=True), inner="eager")
+        == 4
+    )
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -121,7 +127,10 @@ def test_a_graph_with_nothing_to_fold_is_untouched():
 @pytest.mark.parametrize("trains", [False, True])
 def test_inductor(matches_eager, trains):
     model, inputs = models.llama(3)
-    assert matches_eager(model, *inputs, inner="inductor", trains=trains, min_nodes=16, tolerance=1e-3) == 3
+    assert (
+        matches_eager(model, *inputs, inner="inductor", trains=trains, min_nodes=16, tolerance=1e-3)
+        == 3
+    )
     assert torch._inductor.config.allow_buffer_reuse
     assert torch._functorch.config.donated_buffer
 

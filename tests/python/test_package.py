@@ -7,20 +7,25 @@ from pathlib import Path
 
 import models
 import pytest
-import refold
 import torch
 from conftest import observe
+
+import refold
 
 ROOT = Path(__file__).parents[2]
 DEMO = ROOT / "examples/demo.pt2"
 
 
 def python(*arguments, **environment):
-    return subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
+    )
 
 
 def test_a_path_needs_no_pytorch():
-    done = python("-c", f"import refold, sys; refold.analyze('{DEMO}'); print('torch' in sys.modules)")
+    done = python(
+        "-c", f"import refold, sys; refold.analyze('{DEMO}'); print('torch' in sys.modules)"
+    )
     assert done.stdout == "False\n"
 
 
@@ -55,7 +60,9 @@ def test_channels_go_to_logging(channel):
 
 
 def test_torch_logs_turns_the_channel_on():
-    done = python("-c", f"import refold; refold.analyze('{DEMO}')", TORCH_LOGS="+hierarchical_compile")
+    done = python(
+        "-c", f"import refold; refold.analyze('{DEMO}')", TORCH_LOGS="+hierarchical_compile"
+    )
     assert "installed body" in done.stderr
 
 
@@ -73,7 +80,7 @@ def test_an_untested_pytorch_is_named_once(monkeypatch, recwarn):
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_a_folded_program_runs_and_saves(is_dynamic):
     model, inputs = models.llama()
-    shapes = ((({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},),) if is_dynamic else None)
+    shapes = (({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},),) if is_dynamic else None
     program = torch.export.export(model, inputs, dynamic_shapes=shapes)
     before = str(program)
     assert max(body.calls for body in refold.analyze(program).bodies) == 4
@@ -95,7 +102,9 @@ def test_a_loaded_program_keeps_its_writes_in_the_caller():
     program = torch.export.load(saved)
     assert "writes_input" in [refusal.reason for refusal in refold.analyze(program).refusals]
     folded = refold.fold(program).module()
-    torch.testing.assert_close(observe(folded, model, (x,), False), observe(model, model, (x,), False))
+    torch.testing.assert_close(
+        observe(folded, model, (x,), False), observe(model, model, (x,), False)
+    )
 
 
 def test_a_folded_module_has_the_same_gradients():
@@ -118,7 +127,11 @@ def test_a_model_on_the_meta_device():
 
 
 def test_a_module_without_examples_is_left_unfolded():
-    report = refold.analyze(torch.fx.symbolic_trace(lambda x: x.sin().cos().abs().neg().sin().cos().abs().neg().sin().cos().abs().neg()))
+    report = refold.analyze(
+        torch.fx.symbolic_trace(
+            lambda x: x.sin().cos().abs().neg().sin().cos().abs().neg().sin().cos().abs().neg()
+        )
+    )
     assert not report.bodies
     assert "no example" in report.refusals[0].summary
 

@@ -24,8 +24,21 @@ class Page(HTMLParser):
 class Pages(CommandTest):
     def page_of(self, program):
         self.run_program("analyze", self.write("program", program), "--html", "page.html")
-        browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", f"--user-data-dir={self.folder}/profile"]
-        done = subprocess.run([*browser, "--dump-dom", (self.folder / "page.html").as_uri()], capture_output=True, text=True, check=True, timeout=120)
+        browser = [
+            "chromium",
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--disable-background-networking",
+            f"--user-data-dir={self.folder}/profile",
+        ]
+        done = subprocess.run(
+            [*browser, "--dump-dom", (self.folder / "page.html").as_uri()],
+            capture_output=True,
+            text=True,
+            check=True,
+            timeout=120,
+        )
         return Page(done.stdout)
 
     def test_names_are_only_displayed(self):

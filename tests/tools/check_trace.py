@@ -10,7 +10,11 @@ class Traces(CommandTest):
     def rendered(self, *arguments, **options):
         self.run_program(*arguments, REFOLD_TRACE="trace", **options)
         (log,) = (self.folder / "trace").iterdir()
-        subprocess.run(["tlparse", log, "--strict", "--no-browser", "-o", self.folder / "site"], check=True, capture_output=True)
+        subprocess.run(
+            ["tlparse", log, "--strict", "--no-browser", "-o", self.folder / "site"],
+            check=True,
+            capture_output=True,
+        )
 
     def page(self, pattern):
         return "".join(path.read_text() for path in (self.folder / "site").glob(pattern))

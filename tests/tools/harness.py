@@ -37,8 +37,12 @@ class CommandTest(unittest.TestCase):
 
     def run_program(self, *arguments, code=0, program="refold", limit=None, **environment):
         done = subprocess.run(
-            [BIN / program, *map(str, arguments)], cwd=self.folder, env=os.environ | environment,
-            capture_output=True, text=True, preexec_fn=limit,
+            [BIN / program, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            preexec_fn=limit,
         )
         self.assertEqual(done.returncode, code, done.stderr)
         return done

@@ -20,10 +20,17 @@ class Commands(CommandTest):
     def test_propagate_lists_values_and_failures(self):
         answer = self.answer("propagate", self.write("a", BROKEN), "--repeat", 3, code=1)
         values = answer["values"]
-        self.assertEqual([values["v"][key] for key in ("shape", "stride", "alias")], [["2*s0", 4], [4, 1], "x"])
+        self.assertEqual(
+            [values["v"][key] for key in ("shape", "stride", "alias")], [["2*s0", 4], [4, 1], "x"]
+        )
         self.assertEqual(values["n"], {"value": "s0"})
-        self.assertEqual([values[name]["kind"] for name in "mrc"], ["invalid", "upstream", "no_rule"])
-        self.assertRegex(values["m"]["error"], r"aten.mm: inner sizes differ: \[s0, 8\] and \[4, 4\].*model.py:41")
+        self.assertEqual(
+            [values[name]["kind"] for name in "mrc"], ["invalid", "upstream", "no_rule"]
+        )
+        self.assertRegex(
+            values["m"]["error"],
+            r"aten.mm: inner sizes differ: \[s0, 8\] and \[4, 4\].*model.py:41",
+        )
         self.assertEqual((answer["cache"]["misses"], answer["cache"]["hits"]), (2, 4))
         self.assertEqual(set(answer["seconds"]), {"load", "propagate", "warm"})
 
@@ -37,7 +44,10 @@ class Commands(CommandTest):
 
     def test_analyze_reports_constraints(self):
         text = "symbol s0(hint=8, min=2); input x: float32[s0]; input w: float32[8]; y = aten.add(x, w)"
-        self.assertIn("x.size(0) is specialised by the guard s0 == 8", self.run_program("analyze", self.write("a", text)).stdout)
+        self.assertIn(
+            "x.size(0) is specialised by the guard s0 == 8",
+            self.run_program("analyze", self.write("a", text)).stdout,
+        )
 
     def test_fold_inline_and_diff_in_each_format(self):
         for suffix in (".pt2", ".json", ".txt"):
@@ -51,7 +61,12 @@ class Commands(CommandTest):
 
     def test_fold_keeps_members_and_unknown_fields(self):
         program = demo_program()
-        for part in (program, program["graph_module"], program["graph_module"]["graph"], *nodes_of(program)):
+        for part in (
+            program,
+            program["graph_module"],
+            program["graph_module"]["graph"],
+            *nodes_of(program),
+        ):
             part["future"] = [1.5, None]
         before = members(DEMO) | {GRAPH: json.dumps(program).encode()}
         self.run_program("fold", self.archive("in.pt2", before), "-o", "in.pt2")
@@ -68,11 +83,24 @@ class Commands(CommandTest):
         program = json.loads((self.folder / "folded.json").read_text())
         call = [node for node in nodes_of(program) if "invoke_subgraph" in node["target"]][2]
         inner = call["inputs"][0]["arg"]["as_graph"]["graph"]["nodes"]
-        next(node for node in inner if "silu" in node["target"])["target"] = "torch.ops.aten.relu.default"
-        answer = self.answer("fold", self.write("odd.json", program), "-o", "out.json", "--marked-only")
+        next(node for node in inner if "silu" in node["target"])["target"] = (
+            "torch.ops.aten.relu.default"
+        )
+        answer = self.answer(
+            "fold", self.write("odd.json", program), "-o", "out.json", "--marked-only"
+        )
         self.assertEqual([body["calls"] for body in answer["bodies"]], [5, 1])
         written = nodes_of(json.loads((self.folder / "out.json").read_text()))
-        self.assertEqual(len({node["inputs"][1]["arg"]["as_string"] for node in written if "invoke" in node["target"]}), 2)
+        self.assertEqual(
+            len(
+                {
+                    node["inputs"][1]["arg"]["as_string"]
+                    for node in written
+                    if "invoke" in node["target"]
+                }
+            ),
+            2,
+        )
 
     def test_a_failed_write_leaves_the_earlier_output(self):
         def small_files():
@@ -92,9 +120,14 @@ class Commands(CommandTest):
         self.refuses(["analyze", self.write("a", BROKEN), "--html", "a"], "would overwrite")
 
     def test_logs(self):
-        self.assertIn("installed body", self.run_program("analyze", DEMO, REFOLD_LOGS="hierarchical_compile").stderr)
+        self.assertIn(
+            "installed body",
+            self.run_program("analyze", DEMO, REFOLD_LOGS="hierarchical_compile").stderr,
+        )
         self.assertIn("hits", self.run_program("analyze", DEMO, "--logs", "cache").stderr)
-        self.assertEqual(self.run_program("analyze", DEMO, "--logs", "cache", REFOLD_LOGS_OUT="log").stderr, "")
+        self.assertEqual(
+            self.run_program("analyze", DEMO, "--logs", "cache", REFOLD_LOGS_OUT="log").stderr, ""
+        )
         self.assertIn("hits", (self.folder / "log").read_text())
 
     def test_names_cannot_drive_the_terminal(self):
@@ -107,7 +140,9 @@ class Commands(CommandTest):
 
     def test_colour_is_for_terminals(self):
         reader, writer = pty.openpty()
-        subprocess.run([BIN / "refold", "analyze", DEMO], stdout=writer, env={"TERM": "xterm"}, check=True)
+        subprocess.run(
+            [BIN / "refold", "analyze", DEMO], stdout=writer, env={"TERM": "xterm"}, check=True
+        )
         self.assertIn(b"\x1b[1m", os.read(reader, 4096))
         os.close(reader)
         os.close(writer)
@@ -116,6 +151,8 @@ class Commands(CommandTest):
         names = self.run_program("ops").stdout.split()
         page = (ROOT / "docs/operators.md").read_text()
         self.assertIn(f"{len(names):,} operators", page)
-        families = {name.removeprefix("aten.").split(".")[0] for name in names} | {name.split(".")[-1] for name in names}
+        families = {name.removeprefix("aten.").split(".")[0] for name in names} | {
+            name.split(".")[-1] for name in names
+        }
         table = page.split("| Family |")[1].split("\n\n")[0]
         self.assertEqual(set(re.findall(r"`(\w+)`", table)) - families, set())

@@ -13,7 +13,9 @@ class Examples(CommandTest):
         self.assertIn("0.5 (mul in layers.0 at model.toy:4) against 0.25", first.stderr)
         self.assertIn("[0/1] recompiling model", first.stderr)
         # The channel was switched off before the second compile.
-        self.assertEqual([f"[0/{n}] layer: installed" in first.stderr for n in (0, 1)], [True, False])
+        self.assertEqual(
+            [f"[0/{n}] layer: installed" in first.stderr for n in (0, 1)], [True, False]
+        )
 
     def test_an_ir_of_its_own(self):
         output = self.run_program(program="example_own_ir").stdout
@@ -25,6 +27,12 @@ class Examples(CommandTest):
         self.assertEqual((output.count("aten.linear"), output.count("invoke_subgraph(")), (1, 8))
 
     def test_the_benchmarks_count_calls_in_a_file(self):
-        flags = ["--benchmark_format=json", "--benchmark_min_time=0.001", "--benchmark_filter=warm|fold"]
-        warm, folding = json.loads(self.run_program(DEMO, *flags, program="refold_bench").stdout)["benchmarks"]
+        flags = [
+            "--benchmark_format=json",
+            "--benchmark_min_time=0.001",
+            "--benchmark_filter=warm|fold",
+        ]
+        warm, folding = json.loads(self.run_program(DEMO, *flags, program="refold_bench").stdout)[
+            "benchmarks"
+        ]
         self.assertEqual((warm["hits"], warm["misses"]), (folding["nodes"], 0))

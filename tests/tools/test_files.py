@@ -18,7 +18,9 @@ def little_memory():
 
 class OrdinaryFiles(CommandTest):
     def same_as_demo(self, path, *flags):
-        self.assertEqual(self.answer("analyze", path, *flags)["bodies"], self.answer("analyze", DEMO)["bodies"])
+        self.assertEqual(
+            self.answer("analyze", path, *flags)["bodies"], self.answer("analyze", DEMO)["bodies"]
+        )
 
     def test_an_unzipped_folder(self):
         for name, contents in members(DEMO).items():
@@ -34,7 +36,9 @@ class OrdinaryFiles(CommandTest):
         self.same_as_demo(self.archive("a.zip", extra | moved, zipfile.ZIP_DEFLATED))
 
     def test_several_models(self):
-        path = self.archive("a.pt2", members(DEMO) | {GRAPH.replace("model.json", "draft.json"): "{"})
+        path = self.archive(
+            "a.pt2", members(DEMO) | {GRAPH.replace("model.json", "draft.json"): "{"}
+        )
         self.refuses(["analyze", path], "'model'", "'draft'", "--model")
         self.same_as_demo(path, "--model", "model")
 
@@ -49,13 +53,23 @@ class OrdinaryFiles(CommandTest):
 
     def test_the_layout_and_bare_floats_of_pytorch_2_6(self):
         text = json.dumps(demo_program()).replace('{"as_float": 0.25}', '{"as_float": -Infinity}')
-        self.run_program("fold", self.archive("old.pt2", {"serialized_exported_program.json": text}), "-o", "out.pt2")
-        self.assertIn(b":-Infinity}", members(self.folder / "out.pt2")["serialized_exported_program.json"])
+        self.run_program(
+            "fold",
+            self.archive("old.pt2", {"serialized_exported_program.json": text}),
+            "-o",
+            "out.pt2",
+        )
+        self.assertIn(
+            b":-Infinity}", members(self.folder / "out.pt2")["serialized_exported_program.json"]
+        )
 
     @unittest.skipIf(IS_SANITIZED, "the sanitizer reserves more address space than the limit")
     def test_weights_do_not_pass_through_memory(self):
         path = self.archive("big.pt2", members(DEMO))
-        with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as big, big.open("archive/data/weights/big", "w", force_zip64=True) as weight:
+        with (
+            zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as big,
+            big.open("archive/data/weights/big", "w", force_zip64=True) as weight,
+        ):
             for _ in range(4100):
                 weight.write(bytes(1 << 20))
         self.run_program("fold", path, "-o", "out.pt2", limit=little_memory)
@@ -70,35 +84,56 @@ class BadFiles(CommandTest):
             "is empty": self.write("empty", ""),
             "truncated or damaged": self.write("cut.pt2", DEMO.read_bytes()[:5000]),
             "truncated or malformed": self.write("cut.json", members(DEMO)[GRAPH][:5000]),
-            "too new": self.write("new.json", demo_program() | {"schema_version": {"major": 9, "minor": 0}}),
+            "too new": self.write(
+                "new.json", demo_program() | {"schema_version": {"major": 9, "minor": 0}}
+            ),
             "version 2 of the text form is too new": self.write("new.txt", "refold 2\n"),
         }
         foreign = {
             "checkpoint from torch.save": self.archive("a.pt", {"a/data.pkl": "", "a/version": ""}),
-            "TorchScript": self.archive("b.pt", {"b/data.pkl": "", "b/constants.pkl": "", "b/code/m.py": ""}),
+            "TorchScript": self.archive(
+                "b.pt", {"b/data.pkl": "", "b/constants.pkl": "", "b/code/m.py": ""}
+            ),
             "compiled code": self.archive("c.pt2", {"c/data/aotinductor/model/m.so": ""}),
             "ONNX": self.write("d.onnx", b"\x08\x08\x12\x07pytorch"),
             "not an exported program": self.write("config.json", {"hidden_size": 8}),
         }
         for cause, path in (cases | foreign).items():
             with self.subTest(cause):
-                self.refuses(["analyze", path], str(path), cause, "torch.export.save" if cause in foreign else "")
+                self.refuses(
+                    ["analyze", path],
+                    str(path),
+                    cause,
+                    "torch.export.save" if cause in foreign else "",
+                )
 
     def test_a_damaged_member(self):
         data = self.archive("a.pt2", members(DEMO)).read_bytes()
-        self.refuses(["analyze", self.write("a.pt2", data.replace(b'"as_float": 0.25', b'"as_float": 0.35'))], "CRC")
+        self.refuses(
+            [
+                "analyze",
+                self.write("a.pt2", data.replace(b'"as_float": 0.25', b'"as_float": 0.35')),
+            ],
+            "CRC",
+        )
 
     def test_broken_graphs_name_the_node(self):
         def operand(node):
             return node["inputs"][0]["arg"]
 
         damages = {
-            "'nowhere' is not defined": lambda node: operand(node)["as_tensor"].update(name="nowhere"),
+            "'nowhere' is not defined": lambda node: operand(node)["as_tensor"].update(
+                name="nowhere"
+            ),
             "'silu' is not defined": lambda node: operand(node)["as_tensor"].update(name="silu"),
-            "'tokens' is defined twice": lambda node: node["outputs"][0]["as_tensor"].update(name="tokens"),
+            "'tokens' is defined twice": lambda node: node["outputs"][0]["as_tensor"].update(
+                name="tokens"
+            ),
             "'self' is missing": lambda node: node["inputs"].clear(),
             "2 results": lambda node: node["outputs"].append({"as_tensor": {"name": "more"}}),
-            "'as_quaternion' is unknown": lambda node: node["inputs"][0].update(arg={"as_quaternion": 1}),
+            "'as_quaternion' is unknown": lambda node: node["inputs"][0].update(
+                arg={"as_quaternion": 1}
+            ),
         }
         for cause, damage in damages.items():
             program = demo_program()
@@ -107,9 +142,16 @@ class BadFiles(CommandTest):
                 self.refuses(["analyze", self.write("a.json", program)], "node 'silu'", cause)
 
     def test_impossible_sizes_name_the_input(self):
-        for cause, sizes in {"negative": [-1], "overflows": [1 << 40, 1 << 40], "limit of 256": [1] * 257}.items():
+        for cause, sizes in {
+            "negative": [-1],
+            "overflows": [1 << 40, 1 << 40],
+            "limit of 256": [1] * 257,
+        }.items():
             program = demo_program()
-            extents = {"sizes": [{"as_int": n} for n in sizes], "strides": [{"as_int": 1}] * len(sizes)}
+            extents = {
+                "sizes": [{"as_int": n} for n in sizes],
+                "strides": [{"as_int": 1}] * len(sizes),
+            }
             program["graph_module"]["graph"]["tensor_values"]["tokens"].update(extents)
             with self.subTest(cause):
                 self.refuses(["analyze", self.write("a.json", program)], "'tokens'", cause)
@@ -119,11 +161,19 @@ class BadFiles(CommandTest):
         bomb = bytearray(self.archive("a.pt2", {GRAPH: "{}"}, zipfile.ZIP_DEFLATED).read_bytes())
         struct.pack_into("<I", bomb, bomb.index(b"PK\1\2") + 24, 0xF000_0000)
         self.refuses(["analyze", self.write("a.pt2", bytes(bomb))], "max_graph_bytes", limit=limit)
-        self.refuses(["analyze", self.write("a.json", "[" * 5000 + "]" * 5000)], "nesting", limit=limit)
+        self.refuses(
+            ["analyze", self.write("a.json", "[" * 5000 + "]" * 5000)], "nesting", limit=limit
+        )
 
         def nested(depth, calls):
-            bodies = (f"graph g{n + 1}(a) {{ {f'invoke_subgraph(@g{n}, a);' * calls} return a }}\n" for n in range(depth))
-            return self.write("a.txt", f"graph g0(a) {{ return a }}\n{''.join(bodies)}input x: bool[]; invoke_subgraph(@g{depth}, x)")
+            bodies = (
+                f"graph g{n + 1}(a) {{ {f'invoke_subgraph(@g{n}, a);' * calls} return a }}\n"
+                for n in range(depth)
+            )
+            return self.write(
+                "a.txt",
+                f"graph g0(a) {{ return a }}\n{''.join(bodies)}input x: bool[]; invoke_subgraph(@g{depth}, x)",
+            )
 
         self.refuses(["analyze", nested(70, 1)], "limit of 64", limit=limit)
         self.refuses(["inline", nested(40, 2), "-o", "b.txt"], "max_nodes", limit=limit)
@@ -131,5 +181,7 @@ class BadFiles(CommandTest):
 
     def test_a_full_disk_is_reported(self):
         with open("/dev/full", "w") as full:
-            done = subprocess.run([BIN / "refold", "print", DEMO], stdout=full, stderr=subprocess.PIPE, text=True)
+            done = subprocess.run(
+                [BIN / "refold", "print", DEMO], stdout=full, stderr=subprocess.PIPE, text=True
+            )
         self.assertEqual((done.returncode, done.stderr.count("\n")), (2, 1))

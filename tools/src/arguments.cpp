@@ -10,7 +10,8 @@
 namespace refold::tools {
 namespace {
 
-constexpr const char* footer = R"(FILE is a .pt2 archive, a model.json from one, or refold's text form.
+constexpr const char* footer =
+    R"(FILE is a .pt2 archive, a model.json from one, or refold's text form.
 Exit codes: 0 done; 1 done, with a failed node or a difference; 2 nothing was done.
 Environment: REFOLD_LOGS=SPEC, REFOLD_LOGS_OUT=FILE, REFOLD_TRACE=DIR, NO_COLOR.
 `refold COMMAND --help` lists a command's flags, and `refold --logs help` the log channels.)";
@@ -157,7 +158,8 @@ void declare_commands(CLI::App& app, Invocation& to) {
   if (!unused.empty() && !unused.front().starts_with('-'))
     problem = "'" + unused.front() + "' is not a command";
   problem += "; the commands are";
-  for (const CLI::App* command : app.get_subcommands({})) problem += " " + command->get_name() + ",";
+  for (const CLI::App* command : app.get_subcommands({}))
+    problem += " " + command->get_name() + ",";
   throw UsageError(problem + " and 'refold --help' describes them");
 }
 

@@ -31,7 +31,8 @@ TextStyle style_of(const Invocation& call) { return {stdout_has_colour(), call.a
 
 void refuse_to_overwrite(const std::string& page, const std::string& other) {
   std::error_code missing;
-  if (other.empty() || (page != other && !std::filesystem::equivalent(page, other, missing))) return;
+  if (other.empty() || (page != other && !std::filesystem::equivalent(page, other, missing)))
+    return;
   throw UsageError(fmt::format("--html {} would overwrite the program", page));
 }
 
@@ -52,11 +53,14 @@ Answer fold_command(const Invocation& call, Progress& progress) {
 }
 
 std::string value_line(const NamedValue& named, const ShapeEnv& shapes) {
-  if (named.failure != nullptr) return fmt::format("{}: failed ({})", named.name, to_string(named.failure->kind));
+  if (named.failure != nullptr)
+    return fmt::format("{}: failed ({})", named.name, to_string(named.failure->kind));
   std::string line = fmt::format("{}: {}", named.name, to_string(named.value, shapes));
   if (!named.value.is_tensor()) return line;
   const TensorMeta& meta = shapes.context().meta(named.value.tensor().meta);
-  line += " strides " + to_string(Argument::list(std::vector<Argument>(meta.strides.begin(), meta.strides.end())), shapes);
+  line += " strides " +
+          to_string(Argument::list(std::vector<Argument>(meta.strides.begin(), meta.strides.end())),
+                    shapes);
   if (meta.offset != 0) line += " offset " + shapes.to_string(meta.offset);
   if (meta.device.kind != DeviceKind::cpu) line += " on " + to_string(meta.device);
   if (meta.requires_grad) line += " grad";
@@ -81,15 +85,19 @@ Answer propagate_command(const Invocation& call, Progress& progress) {
     later.push_back(clock.lap());
   }
   std::ranges::sort(later);
-  if (!later.empty()) run.warm_seconds = (later[(later.size() - 1) / 2] + later[later.size() / 2]) / 2;
+  if (!later.empty())
+    run.warm_seconds = (later[(later.size() - 1) / 2] + later[later.size() / 2]) / 2;
   run.cache = file.mode.cache().stats();
   if (call.json) return {to_json(run), !run.facts.failures.empty()};
 
   TextPage page({stdout_has_colour(), true});
-  for (const NamedValue& named : named_values(run)) page.line(value_line(named, file.mode.shapes()));
+  for (const NamedValue& named : named_values(run))
+    page.line(value_line(named, file.mode.shapes()));
   add_failures(page, failed_nodes(file.program, run.facts));
   add_cache_summary(page, run.cache);
-  if (run.warm_seconds) page.line(fmt::format("First pass {:.3f} ms, warm pass {:.3f} ms", 1e3 * run.first_seconds, 1e3 * *run.warm_seconds));
+  if (run.warm_seconds)
+    page.line(fmt::format("First pass {:.3f} ms, warm pass {:.3f} ms", 1e3 * run.first_seconds,
+                          1e3 * *run.warm_seconds));
   return {std::move(page).text(), !run.facts.failures.empty()};
 }
 
@@ -117,10 +125,14 @@ Answer diff_command(const Invocation& call, Progress& progress) {
     page.line(fmt::format("{} and {} have the same structure", call.job.file, call.other_file));
     return {std::move(page).text()};
   }
-  page.line(fmt::format("First difference ({}): {}", to_string(mismatch->kind), mismatch->path), TextPage::Tone::strong);
-  for (const auto& [path, side] : {std::pair{call.job.file, mismatch->left}, {call.other_file, mismatch->right}}) {
+  page.line(fmt::format("First difference ({}): {}", to_string(mismatch->kind), mismatch->path),
+            TextPage::Tone::strong);
+  for (const auto& [path, side] :
+       {std::pair{call.job.file, mismatch->left}, {call.other_file, mismatch->right}}) {
     page.add("  " + path + ": ").add(side.value, TextPage::Tone::warning);
-    page.line(fmt::format("   {}{}{}", side.node, side.module.empty() ? "" : " in " + side.module, side.source.empty() ? "" : " at " + side.source), TextPage::Tone::faint);
+    page.line(fmt::format("   {}{}{}", side.node, side.module.empty() ? "" : " in " + side.module,
+                          side.source.empty() ? "" : " at " + side.source),
+              TextPage::Tone::faint);
   }
   return {std::move(page).text(), true};
 }

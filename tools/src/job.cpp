@@ -72,7 +72,8 @@ std::vector<FailedNode> failed_nodes(const Program& program, const GraphFacts& f
   std::vector<FailedNode> failed;
   failed.reserve(facts.failures.size());
   for (const Failure& failure : facts.failures) {
-    failed.push_back({std::string(program.root().display_name(failure.node)), failure.kind, failure.message});
+    failed.push_back(
+        {std::string(program.root().display_name(failure.node)), failure.kind, failure.message});
   }
   return failed;
 }

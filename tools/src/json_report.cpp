@@ -12,7 +12,9 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 // All outside ASCII is escaped, so that no name can drive a terminal.
-std::string dumped(const Json& value) { return value.dump(-1, ' ', true, Json::error_handler_t::replace); }
+std::string dumped(const Json& value) {
+  return value.dump(-1, ' ', true, Json::error_handler_t::replace);
+}
 
 template <class Items, class Convert>
 Json array_of(const Items& items, const Convert& convert) {
@@ -41,16 +43,22 @@ Json cache_json(const CacheStats& stats) {
 }
 
 Json side_json(const MismatchSide& side) {
-  return {{"node", side.node}, {"module", side.module}, {"source", side.source}, {"value", side.value}};
+  return {
+      {"node", side.node}, {"module", side.module}, {"source", side.source}, {"value", side.value}};
 }
 
 Json mismatch_json(const Mismatch& mismatch) {
-  return {{"kind", to_string(mismatch.kind)}, {"path", mismatch.path}, {"left", side_json(mismatch.left)}, {"right", side_json(mismatch.right)}};
+  return {{"kind", to_string(mismatch.kind)},
+          {"path", mismatch.path},
+          {"left", side_json(mismatch.left)},
+          {"right", side_json(mismatch.right)}};
 }
 
 Json near_miss_json(const NearMiss& miss) {
   Json entry = mismatch_json(miss.mismatch);
-  entry["variants"] = array_of(miss.variants, [](const Variant& variant) { return Json{{"value", variant.value}, {"copies", variant.copies}}; });
+  entry["variants"] = array_of(miss.variants, [](const Variant& variant) {
+    return Json{{"value", variant.value}, {"copies", variant.copies}};
+  });
   entry["cost"] = miss.cost;
   entry["summary"] = miss.summary;
   entry["advice"] = miss.advice;
@@ -58,38 +66,62 @@ Json near_miss_json(const NearMiss& miss) {
 }
 
 Json refusal_json(const Refusal& refusal) {
-  return {{"reason", to_string(refusal.reason)}, {"op", refusal.where.value}, {"node", refusal.where.node},
-          {"module", refusal.where.module}, {"source", refusal.where.source}, {"copies", refusal.copies},
-          {"shrunk", refusal.shrunk}, {"cost", refusal.cost}, {"summary", refusal.summary}, {"advice", refusal.advice}};
+  return {{"reason", to_string(refusal.reason)},
+          {"op", refusal.where.value},
+          {"node", refusal.where.node},
+          {"module", refusal.where.module},
+          {"source", refusal.where.source},
+          {"copies", refusal.copies},
+          {"shrunk", refusal.shrunk},
+          {"cost", refusal.cost},
+          {"summary", refusal.summary},
+          {"advice", refusal.advice}};
 }
 
 Json body_json(const Body& body) {
-  return {{"id", body.id}, {"nodes", body.nodes}, {"calls", body.calls.size()}, {"modules", modules_of(body)},
-          {"depth", body.depth}, {"marked", body.marked}};
+  return {{"id", body.id},
+          {"nodes", body.nodes},
+          {"calls", body.calls.size()},
+          {"modules", modules_of(body)},
+          {"depth", body.depth},
+          {"marked", body.marked}};
 }
 
 Json constraint_json(const ConstraintViolation& violation) {
-  return {{"kind", to_string(violation.kind)}, {"symbol", violation.symbol}, {"input", violation.input},
-          {"dimension", violation.dimension < 0 ? Json() : Json(violation.dimension)}, {"guard", violation.guard},
-          {"op", violation.op}, {"module", violation.module}, {"source", violation.source},
-          {"stack", violation.stack}, {"declaration", violation.declaration}};
+  return {{"kind", to_string(violation.kind)},
+          {"symbol", violation.symbol},
+          {"input", violation.input},
+          {"dimension", violation.dimension < 0 ? Json() : Json(violation.dimension)},
+          {"guard", violation.guard},
+          {"op", violation.op},
+          {"module", violation.module},
+          {"source", violation.source},
+          {"stack", violation.stack},
+          {"declaration", violation.declaration}};
 }
 
 Json value_json(const NamedValue& named, const ShapeEnv& shapes) {
-  if (named.failure != nullptr) return {{"kind", to_string(named.failure->kind)}, {"error", named.failure->message}};
+  if (named.failure != nullptr)
+    return {{"kind", to_string(named.failure->kind)}, {"error", named.failure->message}};
   const Argument& value = named.value;
-  const auto size_json = [&](SymInt size) { return size.is_symbolic() ? Json(shapes.to_string(size)) : Json(size.integer()); };
+  const auto size_json = [&](SymInt size) {
+    return size.is_symbolic() ? Json(shapes.to_string(size)) : Json(size.integer());
+  };
   if (value.is_tensor()) {
     const TensorMeta& meta = shapes.context().meta(value.tensor().meta);
-    return {{"dtype", to_string(meta.dtype)}, {"shape", array_of(meta.sizes, size_json)},
-            {"stride", array_of(meta.strides, size_json)}, {"offset", size_json(meta.offset)},
-            {"alias", named.alias.empty() ? Json() : Json(named.alias)}, {"device", to_string(meta.device)},
+    return {{"dtype", to_string(meta.dtype)},
+            {"shape", array_of(meta.sizes, size_json)},
+            {"stride", array_of(meta.strides, size_json)},
+            {"offset", size_json(meta.offset)},
+            {"alias", named.alias.empty() ? Json() : Json(named.alias)},
+            {"device", to_string(meta.device)},
             {"requires_grad", meta.requires_grad}};
   }
   if (value.is_none()) return {{"value", nullptr}};
   if (value.kind() == ArgumentKind::integer) return {{"value", value.integer()}};
   if (value.kind() == ArgumentKind::boolean) return {{"value", value.boolean()}};
-  if (value.kind() == ArgumentKind::floating && std::isfinite(value.floating())) return {{"value", value.floating()}};
+  if (value.kind() == ArgumentKind::floating && std::isfinite(value.floating()))
+    return {{"value", value.floating()}};
   return {{"value", to_string(value, shapes)}};
 }
 
@@ -100,11 +132,13 @@ std::vector<NamedValue> named_values(const Propagation& run) {
   std::unordered_map<StorageId, std::string_view> first_with_storage;
   std::vector<NamedValue> values;
   const auto add = [&](ValueId id) {
-    NamedValue named{root.label(id).name, run.program.mode().shapes().canonical(run.facts.value(id))};
+    NamedValue named{root.label(id).name,
+                     run.program.mode().shapes().canonical(run.facts.value(id))};
     if (named.name.empty()) return;
     if (root.producer(id) != no_node) named.failure = run.facts.failure(root.producer(id));
     if (named.value.is_tensor()) {
-      const auto [first, is_new] = first_with_storage.emplace(named.value.tensor().storage, named.name);
+      const auto [first, is_new] =
+          first_with_storage.emplace(named.value.tensor().storage, named.name);
       if (!is_new) named.alias = first->second;
     }
     values.push_back(named);
@@ -120,20 +154,27 @@ std::string to_json(const Propagation& run) {
   // An ordered object looks each key up in a list, so this large one is written as text.
   std::string values;
   for (const NamedValue& named : named_values(run)) {
-    values += (values.empty() ? "" : ",") + dumped(named.name) + ':' + dumped(value_json(named, run.program.mode().shapes()));
+    values += (values.empty() ? "" : ",") + dumped(named.name) + ':' +
+              dumped(value_json(named, run.program.mode().shapes()));
   }
   Json seconds{{"load", run.load_seconds}, {"propagate", run.first_seconds}};
   if (run.warm_seconds) seconds["warm"] = *run.warm_seconds;
   const Json failures = array_of(run.facts.failures, [&](const Failure& failure) {
-    return Json{{"node", run.program.root().display_name(failure.node)}, {"kind", to_string(failure.kind)}, {"error", failure.message}};
+    return Json{{"node", run.program.root().display_name(failure.node)},
+                {"kind", to_string(failure.kind)},
+                {"error", failure.message}};
   });
-  return R"({"values":{)" + values + "}," + dumped({{"failures", failures}, {"cache", cache_json(run.cache)}, {"seconds", seconds}}).substr(1) + '\n';
+  return R"({"values":{)" + values + "}," +
+         dumped({{"failures", failures}, {"cache", cache_json(run.cache)}, {"seconds", seconds}})
+             .substr(1) +
+         '\n';
 }
 
 std::string to_json(const Report& report) {
   const Analysis& analysis = report.analysis;
   const Json failures = array_of(report.failures, [](const FailedNode& failure) {
-    return Json{{"node", failure.node}, {"kind", to_string(failure.kind)}, {"error", failure.message}};
+    return Json{
+        {"node", failure.node}, {"kind", to_string(failure.kind)}, {"error", failure.message}};
   });
   return dumped({{"nodes", analysis.nodes},
                  {"nodes_left", analysis.nodes_left},
@@ -144,17 +185,25 @@ std::string to_json(const Report& report) {
                  {"failures", failures},
                  {"declared_pure", analysis.declared_pure},
                  {"cache", cache_json(report.cache)},
-                 {"seconds", {{"load", report.load_seconds}, {"propagate", report.propagate_seconds}, {"fold", report.fold_seconds}}}}) + '\n';
+                 {"seconds",
+                  {{"load", report.load_seconds},
+                   {"propagate", report.propagate_seconds},
+                   {"fold", report.fold_seconds}}}}) +
+         '\n';
 }
 
 std::string difference_json(const std::optional<Mismatch>& mismatch) {
-  return dumped({{"equal", !mismatch}, {"mismatch", mismatch ? mismatch_json(*mismatch) : Json()}}) + '\n';
+  return dumped(
+             {{"equal", !mismatch}, {"mismatch", mismatch ? mismatch_json(*mismatch) : Json()}}) +
+         '\n';
 }
 
 std::string operators_json(std::span<const OpId> operators) {
   const auto entry = [](OpId op) {
     const auto name_of = [](const Parameter& parameter) { return parameter.name; };
-    return Json{{"name", op->name()}, {"parameters", array_of(op->schema.parameters, name_of)}, {"results", op->schema.returns.size()}};
+    return Json{{"name", op->name()},
+                {"parameters", array_of(op->schema.parameters, name_of)},
+                {"results", op->schema.returns.size()}};
   };
   return dumped({{"operators", array_of(operators, entry)}}) + '\n';
 }

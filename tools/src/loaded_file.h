@@ -11,7 +11,10 @@ namespace refold::tools {
 class Stopwatch {
  public:
   /// The seconds since it was made or last asked.
-  double lap() { return std::chrono::duration<double>(Clock::now() - std::exchange(start_, Clock::now())).count(); }
+  double lap() {
+    return std::chrono::duration<double>(Clock::now() - std::exchange(start_, Clock::now()))
+        .count();
+  }
 
  private:
   using Clock = std::chrono::steady_clock;

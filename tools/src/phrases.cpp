@@ -7,32 +7,43 @@
 namespace refold::tools {
 
 std::string grouped(uint64_t number) {
-  return number < 1000 ? std::to_string(number) : fmt::format("{},{:03}", grouped(number / 1000), number % 1000);
+  return number < 1000 ? std::to_string(number)
+                       : fmt::format("{},{:03}", grouped(number / 1000), number % 1000);
 }
 
 std::string counted(uint64_t number, std::string_view one, std::string_view many) {
-  if (number == 1 || !many.empty()) return fmt::format("{} {}", grouped(number), number == 1 ? one : many);
+  if (number == 1 || !many.empty())
+    return fmt::format("{} {}", grouped(number), number == 1 ? one : many);
   return fmt::format("{} {}s", grouped(number), one);
 }
 
 std::string headline(const Analysis& analysis) {
-  const std::string start = fmt::format("{}, {} left to compile", counted(analysis.nodes, "node"), grouped(analysis.nodes_left));
-  if (analysis.nodes_left >= analysis.nodes) return start + (analysis.bodies.empty() ? " (nothing is shared)" : " (nothing more is shared)");
-  return fmt::format("{} ({:.1f}x fewer)", start, static_cast<double>(analysis.nodes) / static_cast<double>(analysis.nodes_left));
+  const std::string start = fmt::format("{}, {} left to compile", counted(analysis.nodes, "node"),
+                                        grouped(analysis.nodes_left));
+  if (analysis.nodes_left >= analysis.nodes)
+    return start + (analysis.bodies.empty() ? " (nothing is shared)" : " (nothing more is shared)");
+  return fmt::format(
+      "{} ({:.1f}x fewer)", start,
+      static_cast<double>(analysis.nodes) / static_cast<double>(analysis.nodes_left));
 }
 
 std::string cache_summary(const CallCounts& counts) {
-  std::string text = fmt::format("{}, {}, {}", counted(counts.hits, "hit"), counted(counts.misses, "miss", "misses"),
+  std::string text = fmt::format("{}, {}, {}", counted(counts.hits, "hit"),
+                                 counted(counts.misses, "miss", "misses"),
                                  counted(counts.bypasses(), "bypass", "bypasses"));
   if (counts.calls() == 0) return text;
-  return fmt::format("{} ({:.1f}% hits)", text, 100.0 * static_cast<double>(counts.hits) / static_cast<double>(counts.calls()));
+  return fmt::format(
+      "{} ({:.1f}% hits)", text,
+      100.0 * static_cast<double>(counts.hits) / static_cast<double>(counts.calls()));
 }
 
 std::string bypass_summary(const CallCounts& counts) {
   std::string text;
   for (size_t reason = 0; reason < bypass_reason_count; ++reason) {
     if (counts.bypasses_by_reason[reason] == 0) continue;
-    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", grouped(counts.bypasses_by_reason[reason]), to_string(static_cast<BypassReason>(reason)));
+    text +=
+        fmt::format("{}{} {}", text.empty() ? "" : ", ", grouped(counts.bypasses_by_reason[reason]),
+                    to_string(static_cast<BypassReason>(reason)));
   }
   return text;
 }
@@ -48,7 +59,9 @@ std::vector<std::string> modules_of(const Body& body) {
 
 std::string constraint_summary(const ConstraintViolation& violation) {
   const std::string size = violation.input.empty() ? violation.symbol
-                           : violation.dimension < 0 ? violation.input : fmt::format("{}.size({})", violation.input, violation.dimension);
+                           : violation.dimension < 0
+                               ? violation.input
+                               : fmt::format("{}.size({})", violation.input, violation.dimension);
   return fmt::format("{} is {} by the guard {}", size, to_string(violation.kind), violation.guard);
 }
 
@@ -59,7 +72,8 @@ std::vector<std::string> assumptions(const Report& report) {
   }
   std::vector<std::string> lines;
   const auto add = [&](std::string_view what, const std::vector<std::string>& operators) {
-    if (!operators.empty()) lines.push_back(fmt::format("{}: {}", what, fmt::join(operators, ", ")));
+    if (!operators.empty())
+      lines.push_back(fmt::format("{}: {}", what, fmt::join(operators, ", ")));
   };
   add("No rule, so the file's recorded results were used", without_rule);
   add("Shared because declared pure", report.analysis.declared_pure);

@@ -13,7 +13,9 @@ namespace {
 
 using Tone = TextPage::Tone;
 
-std::string beside(std::string_view source) { return source.empty() ? "" : fmt::format("   {}", source); }
+std::string beside(std::string_view source) {
+  return source.empty() ? "" : fmt::format("   {}", source);
+}
 
 void add_bodies(TextPage& page, const Analysis& analysis) {
   if (analysis.bodies.empty()) return;
@@ -29,28 +31,37 @@ void add_bodies(TextPage& page, const Analysis& analysis) {
   }
   page.list(analysis.bodies, 20, [&](const Body& body) {
     const std::string modules = page.shortened(summarize_labels(modules_of(body)));
-    page.add(fmt::format("  {:{}}", std::string(2 * (body.depth - 1), ' ') + body.id, id_width), Tone::good);
-    page.line(modules.empty() ? "   " + size_of(body) : fmt::format("   {:{}}   {}", size_of(body), size_width, modules));
+    page.add(fmt::format("  {:{}}", std::string(2 * (body.depth - 1), ' ') + body.id, id_width),
+             Tone::good);
+    page.line(modules.empty() ? "   " + size_of(body)
+                              : fmt::format("   {:{}}   {}", size_of(body), size_width, modules));
   });
 }
 
 void add_near_miss(TextPage& page, const NearMiss& miss) {
   const Mismatch& mismatch = miss.mismatch;
-  page.add("  " + page.shortened(miss.summary), Tone::warning).line(fmt::format(" (costs {})", counted(miss.cost, "node")));
+  page.add("  " + page.shortened(miss.summary), Tone::warning)
+      .line(fmt::format(" (costs {})", counted(miss.cost, "node")));
   if (miss.variants.size() == 2) {
-    page.add(fmt::format("    {}: {} here, {} there", mismatch.path, page.shortened(mismatch.right.value), page.shortened(mismatch.left.value)));
+    page.add(fmt::format("    {}: {} here, {} there", mismatch.path,
+                         page.shortened(mismatch.right.value),
+                         page.shortened(mismatch.left.value)));
     page.line(beside(mismatch.right.source), Tone::faint);
   } else {
-    page.add(fmt::format("    {} has {} values", mismatch.path, grouped(miss.variants.size()))).line(beside(mismatch.right.source), Tone::faint);
+    page.add(fmt::format("    {} has {} values", mismatch.path, grouped(miss.variants.size())))
+        .line(beside(mismatch.right.source), Tone::faint);
     page.list(miss.variants, 8, [&](const Variant& variant) {
-      page.line(fmt::format("      {} in {}", page.shortened(variant.value), page.shortened(summarize_labels(variant.copies))));
+      page.line(fmt::format("      {} in {}", page.shortened(variant.value),
+                            page.shortened(summarize_labels(variant.copies))));
     });
   }
   page.line("    " + miss.advice);
 }
 
 void add_refusal(TextPage& page, const Refusal& refusal) {
-  page.add(fmt::format("  {}: {}", page.shortened(summarize_labels(refusal.copies)), refusal.shrunk ? "shared in part" : "not shared"), Tone::warning);
+  page.add(fmt::format("  {}: {}", page.shortened(summarize_labels(refusal.copies)),
+                       refusal.shrunk ? "shared in part" : "not shared"),
+           Tone::warning);
   page.line(fmt::format(" (costs {})", counted(refusal.cost, "node")));
   page.add("    " + refusal.summary).line(beside(refusal.where.source), Tone::faint);
   page.line("    " + refusal.advice);
@@ -58,7 +69,8 @@ void add_refusal(TextPage& page, const Refusal& refusal) {
 
 void add_constraint(TextPage& page, const ConstraintViolation& violation) {
   page.line("  " + constraint_summary(violation), Tone::warning);
-  page.add(fmt::format("    added by {}{}", violation.op, violation.module.empty() ? "" : " in " + violation.module));
+  page.add(fmt::format("    added by {}{}", violation.op,
+                       violation.module.empty() ? "" : " in " + violation.module));
   page.line(beside(violation.source), Tone::faint);
   page.line("    This declaration would hold: " + violation.declaration);
 }
@@ -68,7 +80,9 @@ void add_constraint(TextPage& page, const ConstraintViolation& violation) {
 TextPage& TextPage::add(std::string_view text, Tone tone) {
   constexpr std::array codes = {"", "1", "2", "32", "33"};
   const bool is_coloured = style_.colour && tone != Tone::plain && !text.empty();
-  text_ += is_coloured ? fmt::format("\x1b[{}m{}\x1b[0m", codes.at(static_cast<size_t>(tone)), printable(text)) : printable(text);
+  text_ += is_coloured ? fmt::format("\x1b[{}m{}\x1b[0m", codes.at(static_cast<size_t>(tone)),
+                                     printable(text))
+                       : printable(text);
   return *this;
 }
 
@@ -87,11 +101,16 @@ std::string TextPage::shortened(std::string text) const {
 void add_failures(TextPage& page, std::span<const FailedNode> failures) {
   if (failures.empty()) return;
   std::vector<FailedNode> causes;
-  std::ranges::copy_if(failures, std::back_inserter(causes), [](const FailedNode& failure) { return failure.kind != FailureKind::upstream; });
+  std::ranges::copy_if(failures, std::back_inserter(causes), [](const FailedNode& failure) {
+    return failure.kind != FailureKind::upstream;
+  });
   page.section("Failed:");
-  page.list(causes, 10, [&](const FailedNode& failure) { page.add("  " + failure.node, Tone::warning).line(": " + failure.message); });
+  page.list(causes, 10, [&](const FailedNode& failure) {
+    page.add("  " + failure.node, Tone::warning).line(": " + failure.message);
+  });
   if (const size_t followers = failures.size() - causes.size(); followers > 0) {
-    page.line(fmt::format("  and {} that {} on them", counted(followers, "node"), followers == 1 ? "depends" : "depend"));
+    page.line(fmt::format("  and {} that {} on them", counted(followers, "node"),
+                          followers == 1 ? "depends" : "depend"));
   }
 }
 
@@ -113,7 +132,8 @@ std::string to_text(const Report& report, TextStyle style) {
   if (!analysis.refusals.empty()) page.section("Kept in the caller for safety:");
   page.list(analysis.refusals, 5, [&](const Refusal& refusal) { add_refusal(page, refusal); });
   if (!report.constraints.empty()) page.section("Less dynamic than declared:");
-  page.list(report.constraints, 5, [&](const ConstraintViolation& violation) { add_constraint(page, violation); });
+  page.list(report.constraints, 5,
+            [&](const ConstraintViolation& violation) { add_constraint(page, violation); });
   const std::vector<std::string> assumed = assumptions(report);
   if (!assumed.empty()) page.section("Taken on trust:");
   for (const std::string& assumption : assumed) page.line("  " + assumption);

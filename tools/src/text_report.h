@@ -24,7 +24,9 @@ class TextPage {
   void list(const Items& items, size_t most, const Show& show) {
     const size_t shown = style_.lists_all ? items.size() : std::min(items.size(), most);
     for (size_t at = 0; at < shown; ++at) show(items[at]);
-    if (shown < items.size()) line("  ... and " + std::to_string(items.size() - shown) + " more; --all lists them", Tone::faint);
+    if (shown < items.size())
+      line("  ... and " + std::to_string(items.size() - shown) + " more; --all lists them",
+           Tone::faint);
   }
   /// Cuts a long list of names short, unless all is to be listed.
   std::string shortened(std::string text) const;

@@ -107,6 +107,15 @@ bool check_settings(const Settings& expected, const Settings& actual, Report& re
   return report(ambient_settings, "value"sv, "as compiled"sv, "different"sv, 0);
 }
 
+// Names are short, so a call of memcmp would cost more than this loop.
+bool same_name(std::string_view a, std::string_view b) {
+  if (a.size() != b.size()) return false;
+  for (size_t at = 0; at < a.size(); ++at) {
+    if (a[at] != b[at]) return false;
+  }
+  return true;
+}
+
 // A call has few tensors or hundreds, so neither method would do for both.
 bool all_different(std::span<uint64_t> values) {
   constexpr size_t few = 16;
@@ -124,12 +133,12 @@ bool all_different(std::span<uint64_t> values) {
 }  // namespace
 
 template <class Report>
-[[gnu::always_inline]] inline bool GuardSet::check_extent(size_t index, size_t position,
-                                                          const TensorMeta& meta, int64_t actual,
-                                                          Report& report) {
-  const Rule& rule = rules_[inputs_[index].first_rule + position];
+[[gnu::always_inline]] inline bool GuardSet::check_extent(size_t index, const Rule* rules,
+                                                          size_t position, const TensorMeta& meta,
+                                                          int64_t actual, Report& report) {
+  const Rule& rule = rules[position];
   const ExtentAt field{position};
-  if (rule.kind == Rule::Kind::equal) {
+  if (rule.kind == Rule::Kind::equal) [[likely]] {
     return actual == rule.value || report(index, field, rule.value, actual);
   }
   if (rule.kind == Rule::Kind::symbol) {
@@ -164,14 +173,15 @@ bool GuardSet::check_tensor(size_t index, const TensorMeta& actual, Report& repo
   if (strides.size() != actual.strides.size()) {
     return report(index, "strides"sv, strides.size(), actual.strides.size(), other_structure);
   }
+  const Rule* const rules = rules_.data() + inputs_[index].first_rule;
   size_t position = 0;
   for (const SymInt size : actual.sizes) {
-    if (!check_extent(index, position++, actual, size.integer(), report)) return false;
+    if (!check_extent(index, rules, position++, actual, size.integer(), report)) return false;
   }
   for (const SymInt stride : actual.strides) {
-    if (!check_extent(index, position++, actual, stride.integer(), report)) return false;
+    if (!check_extent(index, rules, position++, actual, stride.integer(), report)) return false;
   }
-  return check_extent(index, position, actual, actual.offset.integer(), report);
+  return check_extent(index, rules, position, actual, actual.offset.integer(), report);
 }
 
 template <class Report>
@@ -212,7 +222,7 @@ bool GuardSet::check_inputs(const CallInputs& call, Report& report) {
   const auto check_input = [&](size_t index) {
     const ExpectedInput& expected = inputs_[index];
     const CallInput& actual = call.inputs[index];
-    if (expected.name != actual.name) {
+    if (!same_name(expected.name, actual.name)) {
       return report(index, "name"sv, std::string_view(expected.name), actual.name, other_structure);
     }
     if (expected.kind != actual.kind) {
@@ -220,7 +230,8 @@ bool GuardSet::check_inputs(const CallInputs& call, Report& report) {
     }
     if (actual.kind == CallInput::Kind::tensor) return check_tensor(index, actual.meta, report);
     if (actual.kind == CallInput::Kind::size && actual.value.kind() == ArgumentKind::integer) {
-      return check_extent(index, 0, actual.meta, actual.value.integer(), report);
+      return check_extent(index, &rules_[expected.first_rule], 0, actual.meta,
+                          actual.value.integer(), report);
     }
     return (actual.kind == CallInput::Kind::constant && fake_inputs_[index] == actual.value) ||
            report(index, "value"sv, fake_inputs_[index], actual.value);
@@ -249,7 +260,7 @@ bool GuardSet::cover_new_symbols() {
   return true;
 }
 
-bool GuardSet::hold(const CallInputs& call) {
+[[gnu::flatten]] bool GuardSet::hold(const CallInputs& call) {
   StopAtFirstDifference stop;
   return check_inputs(call, stop) && cover_new_symbols() && failed_shape_guard() == nullptr;
 }

@@ -76,8 +76,8 @@ class GuardSet {
   template <class Report>
   bool check_tensor(size_t index, const TensorMeta& actual, Report& report);
   template <class Report>
-  bool check_extent(size_t index, size_t position, const TensorMeta& meta, int64_t actual,
-                    Report& report);
+  bool check_extent(size_t index, const Rule* rules, size_t position, const TensorMeta& meta,
+                    int64_t actual, Report& report);
   template <class Report>
   bool check_aliasing(const CallInputs& call, Report& report);
   const Guard* failed_shape_guard();

@@ -131,11 +131,13 @@ Dispatcher::~Dispatcher() { cache_.detach(local_table_); }
   }
 }
 
-[[gnu::always_inline]] inline const CallResult& Dispatcher::replay_one_tensor(Entry& entry, const KeyView& key) {
+[[gnu::always_inline]] inline const CallResult& Dispatcher::replay_one_tensor(Entry& entry,
+                                                                              const KeyView& key) {
   ++entry.counts->hits;
   entry.was_used = true;
   const ResultStub& stub = entry.results().front();
-  const StorageId storage = entry.new_storages != 0 ? storages_.fresh() : key.storages[stub.position];
+  const StorageId storage =
+      entry.new_storages != 0 ? storages_.fresh() : key.storages[stub.position];
   one_value_ = FakeTensor{stub.value.tensor().meta, storage};
   return one_result_;
 }

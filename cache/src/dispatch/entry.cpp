@@ -88,7 +88,9 @@ Entry::Pointer Entry::make(const KeyView& key, const Recipe& recipe, CallCounts&
                      .written_count = static_cast<uint32_t>(recipe.written.size()),
                      .new_storages = recipe.new_storages,
                      .effects = recipe.effects,
- .is_one_tensor = recipe.results.size() == 1 && recipe.results[0].value.is_tensor() && recipe.written.empty() && recipe.effects == Effects::none};
+                     .is_one_tensor = recipe.results.size() == 1 &&
+                                      recipe.results[0].value.is_tensor() &&
+                                      recipe.written.empty() && recipe.effects == Effects::none};
   const size_t bytes = sizeof(Entry) + key.words.size_bytes() +
                        std::span(recipe.results).size_bytes() +
                        std::span(recipe.written).size_bytes();

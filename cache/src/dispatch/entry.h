@@ -60,8 +60,7 @@ struct Recipe {
 
   /// `first_new` is the lowest storage id that the call could have made. False if the outcome
   /// involves a tensor or a symbol that the key does not account for.
-  bool derive(const Outcome& outcome, const KeyView& key, StorageId first_new,
-              Context& context);
+  bool derive(const Outcome& outcome, const KeyView& key, StorageId first_new, Context& context);
 
   friend bool operator==(const Recipe&, const Recipe&) = default;
 };

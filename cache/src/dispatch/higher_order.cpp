@@ -75,7 +75,8 @@ Settings with_autocast(Settings settings, LeadingArguments& arguments) {
 }
 
 Settings take_settings(const Operator& op, LeadingArguments& arguments, Settings settings) {
-  if (op.higher_order == HigherOrder::set_grad_enabled) settings.grad_enabled = arguments.flag("enabled");
+  if (op.higher_order == HigherOrder::set_grad_enabled)
+    settings.grad_enabled = arguments.flag("enabled");
   return op.higher_order == HigherOrder::autocast ? with_autocast(settings, arguments) : settings;
 }
 

@@ -44,7 +44,8 @@ inline constexpr uint64_t mode_mask = uint64_t{0xffff} << 48;
 /// Appends words to buffers that have room. As a local variable it stays in registers.
 class KeyWriter {
  public:
-  KeyWriter(uint64_t* words, StorageId* storages, Origin* origins, const Operator& op, SettingsId settings)
+  KeyWriter(uint64_t* words, StorageId* storages, Origin* origins, const Operator& op,
+            SettingsId settings)
       : words_(words), next_(words), storages_(storages), origins_(origins) {
     put(op.index | uint64_t{static_cast<uint32_t>(settings)} << 32);
   }
@@ -54,7 +55,9 @@ class KeyWriter {
     hash_ = (std::rotl(hash_, 26) ^ word) * 0x9e3779b97f4a7c15;
   }
 
-  [[gnu::always_inline]] void put_list(size_t length) { put(static_cast<uint64_t>(ArgumentKind::list) | length << 8); }
+  [[gnu::always_inline]] void put_list(size_t length) {
+    put(static_cast<uint64_t>(ArgumentKind::list) | length << 8);
+  }
 
   /// For none, and the kinds from `integer` to `memory_format`. It takes one word or two.
   [[gnu::always_inline]] void put_plain(const Argument& argument) {
@@ -87,15 +90,21 @@ class KeyWriter {
   }
 
   /// Bits 8-30 are `first_alias`, bit 31 says that it holds a constant, and 32-63 are the metadata.
-  [[gnu::always_inline]] void put_tensor(FakeTensor tensor, uint64_t first_alias, bool is_constant) {
+  [[gnu::always_inline]] void put_tensor(FakeTensor tensor, uint64_t first_alias,
+                                         bool is_constant) {
     const auto meta = static_cast<uint32_t>(tensor.meta);
     storages_[tensor_count_++] = tensor.storage;
     local_ |= meta;
-    put(static_cast<uint64_t>(ArgumentKind::tensor) | first_alias << 8 | uint64_t{is_constant} << 31 | uint64_t{meta} << 32);
+    put(static_cast<uint64_t>(ArgumentKind::tensor) | first_alias << 8 |
+        uint64_t{is_constant} << 31 | uint64_t{meta} << 32);
   }
 
   [[gnu::always_inline]] KeyView view() const {
-    return {{words_, next_}, std::rotl(hash_, 26), {storages_, tensor_count_}, {origins_, origin_count_}, (local_ & 1) != 0};
+    return {{words_, next_},
+            std::rotl(hash_, 26),
+            {storages_, tensor_count_},
+            {origins_, origin_count_},
+            (local_ & 1) != 0};
   }
 
  private:
@@ -118,12 +127,14 @@ class ShortKey {
     const Schema& schema = op.schema;
     const Argument* defaults = schema.defaults.data();
     const size_t parameters = schema.defaults.size();
-    if (arguments.size() < schema.required || (arguments.size() | parameters) >= most_arguments) return false;
+    if (arguments.size() < schema.required || (arguments.size() | parameters) >= most_arguments)
+      return false;
     KeyWriter writer(words_, storages_, origins_, op, settings);
     size_t items_left = most_items;
     const auto add = [&](const Argument& argument) __attribute__((always_inline)) {
       if (add_item(writer, argument, mode_bits)) return true;
-      if (argument.kind() == ArgumentKind::subgraph) return writer.put_body(argument.subgraph().id()), true;
+      if (argument.kind() == ArgumentKind::subgraph)
+        return writer.put_body(argument.subgraph().id()), true;
       if (!argument.is_list() || argument.items().size() > items_left) return false;
       items_left -= argument.items().size();
       writer.put_list(argument.items().size());
@@ -146,7 +157,8 @@ class ShortKey {
   static constexpr size_t most_arguments = 32;
   static constexpr size_t most_items = 32;
 
-  [[gnu::always_inline]] static bool add_item(KeyWriter& writer, const Argument& argument, uint64_t mode_bits) {
+  [[gnu::always_inline]] static bool add_item(KeyWriter& writer, const Argument& argument,
+                                              uint64_t mode_bits) {
     if (argument.is_tensor()) {
       const FakeTensor tensor = argument.tensor();
       if ((static_cast<uint64_t>(tensor.storage) & (mode_mask | 1)) != mode_bits) return false;

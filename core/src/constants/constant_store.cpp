@@ -27,7 +27,8 @@ std::optional<StaticLayout> tracked_layout(MetaId id, ShapeEnv& shapes) {
   // Other devices may round floats differently, and `meta` has no contents.
   const bool is_exact = meta.device.kind == DeviceKind::cpu ||
                         (meta.device.kind != DeviceKind::meta && meta.dtype <= DType::int64);
-  if (!is_exact || !is_tracked(meta.dtype) || meta.negative || meta.layout != Layout::strided) return std::nullopt;
+  if (!is_exact || !is_tracked(meta.dtype) || meta.negative || meta.layout != Layout::strided)
+    return std::nullopt;
   size_t count = 1;
   for (const SymInt size : meta.sizes) count *= static_cast<size_t>(size.integer());
   if (count == 0 || count > ConstantStore::max_elements) return std::nullopt;
@@ -57,7 +58,8 @@ struct ConstantStore::State {
     const TensorMeta& meta = shapes.context().meta(tensor.meta);
     const Storage* storage = find(tensor.storage, meta.dtype);
     if (!layout || storage == nullptr) return std::nullopt;
-    std::optional<Elements> elements = gathered(storage->elements, layout->sizes, layout->strides, meta.offset.integer());
+    std::optional<Elements> elements =
+        gathered(storage->elements, layout->sizes, layout->strides, meta.offset.integer());
     if (!elements) return std::nullopt;
     for (Argument& element : *elements) element = shapes.canonical(element);
     return Constant{meta.dtype, layout->sizes, std::move(*elements)};
@@ -73,13 +75,15 @@ void ConstantStore::drop(StorageId storage) {
   if (began_as_constant(storage)) state_->storages.erase(storage);
 }
 
-std::optional<Argument> ConstantStore::element(StorageId storage, std::optional<DType> dtype, int64_t offset) const {
+std::optional<Argument> ConstantStore::element(StorageId storage, std::optional<DType> dtype,
+                                               int64_t offset) const {
   const State::Storage* found = state_->find(storage, dtype);
   if (found == nullptr || offset >= std::ssize(found->elements)) return std::nullopt;
   return found->elements[offset];
 }
 
-FakeTensor ConstantStore::assign(FakeTensor tensor, std::span<const Argument> values, ShapeEnv& shapes) {
+FakeTensor ConstantStore::assign(FakeTensor tensor, std::span<const Argument> values,
+                                 ShapeEnv& shapes) {
   const std::optional<StaticLayout> layout = tracked_layout(tensor.meta, shapes);
   if (!layout || values.size() != layout->count) return tensor;
   const DType dtype = shapes.context().meta(tensor.meta).dtype;
@@ -99,7 +103,8 @@ FakeTensor ConstantStore::assign(FakeTensor tensor, std::span<const Argument> va
   return tensor;
 }
 
-void ConstantStore::evaluate(const Operator& op, std::span<const Argument> arguments, ShapeEnv& shapes, Outcome& outcome) {
+void ConstantStore::evaluate(const Operator& op, std::span<const Argument> arguments,
+                             ShapeEnv& shapes, Outcome& outcome) {
   if (outcome.results.size() != 1 || !outcome.results[0].is_tensor()) return;
   const FakeTensor result = outcome.results[0].tensor();
   bool is_new_from_constants = true;
@@ -109,7 +114,8 @@ void ConstantStore::evaluate(const Operator& op, std::span<const Argument> argum
     is_new_from_constants = is_new_from_constants && holds(storage) && storage != result.storage;
   });
   const ConstantRule evaluator = is_new_from_constants ? find_constant_rule(op) : nullptr;
-  const std::optional<StaticLayout> layout = evaluator ? tracked_layout(result.meta, shapes) : std::nullopt;
+  const std::optional<StaticLayout> layout =
+      evaluator ? tracked_layout(result.meta, shapes) : std::nullopt;
   if (!layout) return;
 
   outcome.used_constants = true;

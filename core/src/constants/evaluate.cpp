@@ -57,7 +57,8 @@ Result broadcast_operand(const ConstantCall& call, size_t position, DType dtype)
   if (!call.arguments[position].is_tensor()) {
     return all_converted(Elements(element_count(sizes), call.arguments[position]), dtype);
   }
-  const Constant& tensor = call.tensors[std::ranges::count_if(call.arguments.first(position), &Argument::is_tensor)];
+  const Constant& tensor =
+      call.tensors[std::ranges::count_if(call.arguments.first(position), &Argument::is_tensor)];
   std::vector<int64_t> strides(sizes.size(), 0);
   int64_t step = 1;
   for (size_t back = 1; back <= tensor.sizes.size(); ++back) {
@@ -69,7 +70,22 @@ Result broadcast_operand(const ConstantCall& call, size_t position, DType dtype)
   return picked ? all_converted(*picked, dtype) : picked;
 }
 
-enum class Binary : uint8_t { add, sub, mul, div, floor_div, remainder, min, max, eq, ne, lt, le, gt, ge };
+enum class Binary : uint8_t {
+  add,
+  sub,
+  mul,
+  div,
+  floor_div,
+  remainder,
+  min,
+  max,
+  eq,
+  ne,
+  lt,
+  le,
+  gt,
+  ge
+};
 
 template <class T>
 Result compared(Binary kind, const Column<T>& a, const Column<T>& b) {
@@ -80,8 +96,10 @@ Result compared(Binary kind, const Column<T>& a, const Column<T>& b) {
     case Binary::le: return elements_of(a <= b);
     case Binary::gt: return elements_of(a > b);
     case Binary::ge: return elements_of(a >= b);
-    case Binary::min: return (a == a && b == b).all() ? Result(elements_of(a.min(b))) : std::nullopt;
-    case Binary::max: return (a == a && b == b).all() ? Result(elements_of(a.max(b))) : std::nullopt;
+    case Binary::min:
+      return (a == a && b == b).all() ? Result(elements_of(a.min(b))) : std::nullopt;
+    case Binary::max:
+      return (a == a && b == b).all() ? Result(elements_of(a.max(b))) : std::nullopt;
     default: return std::nullopt;
   }
 }
@@ -100,16 +118,20 @@ Result computed(Binary kind, const Column<T>& a, const Column<T>& b) {
 // For symbols, and for the integer divisions, whose rounding is Python's.
 Result computed_one_by_one(Binary kind, Elements a, const Elements& b, ShapeEnv& shapes) {
   static constexpr Scalars::Binary operations[] = {
-      &Scalars::add, &Scalars::subtract, &Scalars::multiply, nullptr, &Scalars::floor_divide, &Scalars::modulo,
-      &Scalars::minimum, &Scalars::maximum, &Scalars::equal, &Scalars::not_equal, &Scalars::less,
-      &Scalars::at_most, &Scalars::greater, &Scalars::at_least};
+      &Scalars::add,          &Scalars::subtract,  &Scalars::multiply, nullptr,
+      &Scalars::floor_divide, &Scalars::modulo,    &Scalars::minimum,  &Scalars::maximum,
+      &Scalars::equal,        &Scalars::not_equal, &Scalars::less,     &Scalars::at_most,
+      &Scalars::greater,      &Scalars::at_least};
   const bool divides = kind == Binary::floor_div || kind == Binary::remainder;
   const auto is_small = [](const Argument& value) {
-    return value.is_symbolic_scalar() || (value.integer() > -(int64_t{1} << 31) && value.integer() < int64_t{1} << 31);
+    return value.is_symbolic_scalar() ||
+           (value.integer() > -(int64_t{1} << 31) && value.integer() < int64_t{1} << 31);
   };
   for (size_t i = 0; i < a.size(); ++i) {
-    if (kind == Binary::div || (divides && (b[i].is_symbolic_scalar() || b[i].integer() == 0))) return std::nullopt;
-    if (divides ? a[i] == Argument(INT64_MIN) : !is_small(a[i]) || !is_small(b[i])) return std::nullopt;
+    if (kind == Binary::div || (divides && (b[i].is_symbolic_scalar() || b[i].integer() == 0)))
+      return std::nullopt;
+    if (divides ? a[i] == Argument(INT64_MIN) : !is_small(a[i]) || !is_small(b[i]))
+      return std::nullopt;
     a[i] = (Scalars(shapes).*operations[static_cast<size_t>(kind)])(a[i], b[i]);
   }
   return a;
@@ -118,15 +140,19 @@ Result computed_one_by_one(Binary kind, Elements a, const Elements& b, ShapeEnv&
 // Comparisons are evaluated only where it is plain which dtype they are made in.
 std::optional<DType> comparison_dtype(const ConstantCall& call) {
   const DType dtype = call.tensors.front().dtype;
-  if (call.tensors.size() == 2) return call.tensors[1].dtype == dtype ? std::optional(dtype) : std::nullopt;
+  if (call.tensors.size() == 2)
+    return call.tensors[1].dtype == dtype ? std::optional(dtype) : std::nullopt;
   const Argument& number = call.arguments[call.arguments[0].is_tensor() ? 1 : 0];
-  return ops::is_floating(dtype) || converted(number, dtype) == number ? std::optional(dtype) : std::nullopt;
+  return ops::is_floating(dtype) || converted(number, dtype) == number ? std::optional(dtype)
+                                                                       : std::nullopt;
 }
 
 template <Binary kind>
 Result binary(const ConstantCall& call) {
-  if (call.tensors.empty() || (call.arguments.size() > 2 && !(call.arguments[2] == Argument(1)))) return std::nullopt;
-  const std::optional<DType> dtype = kind >= Binary::eq ? comparison_dtype(call) : call.result.dtype;
+  if (call.tensors.empty() || (call.arguments.size() > 2 && !(call.arguments[2] == Argument(1))))
+    return std::nullopt;
+  const std::optional<DType> dtype =
+      kind >= Binary::eq ? comparison_dtype(call) : call.result.dtype;
   if (!dtype) return std::nullopt;
   const Result a = broadcast_operand(call, 0, *dtype);
   const Result b = broadcast_operand(call, 1, *dtype);
@@ -137,7 +163,8 @@ Result binary(const ConstantCall& call) {
     return kind >= Binary::min ? compared(kind, column<double>(*a), column<double>(*b))
                                : computed(kind, column<double>(*a), column<double>(*b));
   }
-  if (has_symbol(*a) || has_symbol(*b) || divides) return computed_one_by_one(kind, *a, *b, call.shapes);
+  if (has_symbol(*a) || has_symbol(*b) || divides)
+    return computed_one_by_one(kind, *a, *b, call.shapes);
   if (kind >= Binary::min) return compared(kind, column<int64_t>(*a), column<int64_t>(*b));
   return computed<uint64_t>(kind, column<uint64_t>(*a), column<uint64_t>(*b));
 }
@@ -153,12 +180,14 @@ Result unary(const ConstantCall& call) {
     const Column<uint64_t> bits = values.cast<uint64_t>();
     if (kind == Unary::logical_not) return elements_of(values == 0);
     if (kind == Unary::neg) return elements_of(uint64_t{0} - bits);
-    return kind == Unary::abs ? elements_of((values < 0).select(uint64_t{0} - bits, bits)) : *operand;
+    return kind == Unary::abs ? elements_of((values < 0).select(uint64_t{0} - bits, bits))
+                              : *operand;
   }
   const Column<double> values = column<double>(*operand);
   if (kind == Unary::neg) return elements_of(-values);
   if (kind == Unary::abs) return elements_of(values.abs());
-  if (kind == Unary::sqrt) return elements_of(values.unaryExpr([](double x) { return std::sqrt(x); }));
+  if (kind == Unary::sqrt)
+    return elements_of(values.unaryExpr([](double x) { return std::sqrt(x); }));
   return kind == Unary::floor ? elements_of(values.floor()) : elements_of(values.ceil());
 }
 
@@ -179,7 +208,8 @@ Result reduced_whole(Binary kind, const Elements& elements, bool is_float, Shape
   }
   const Column<double> values = column<double>(elements);
   if (kind == Binary::mul || !values.isFinite().all()) return std::nullopt;
-  if (kind != Binary::add) return Elements{kind == Binary::min ? values.minCoeff() : values.maxCoeff()};
+  if (kind != Binary::add)
+    return Elements{kind == Binary::min ? values.minCoeff() : values.maxCoeff()};
   const Column<double> scaled = values * 256;
   const bool is_exact = (scaled == scaled.floor()).all() && scaled.abs().sum() < 1 << 24;
   return is_exact ? Result(Elements{values.sum() + 0.0}) : std::nullopt;
@@ -194,7 +224,8 @@ Result reduced(const ConstantCall& call) {
   std::vector<bool> is_reduced(rank, true);
   if (const auto position = call.op.schema.find_parameter("dim"); position && rank > 0) {
     const Argument& dims = call.arguments[*position];
-    if (!dims.is_none() && !(dims.is_list() && dims.items().empty())) is_reduced.assign(rank, false);
+    if (!dims.is_none() && !(dims.is_list() && dims.items().empty()))
+      is_reduced.assign(rank, false);
     bool is_plain = true;
     for_each_leaf({&dims, 1}, [&](const Argument& dim) {
       is_plain = is_plain && !dim.is_symbolic_scalar();
@@ -213,7 +244,8 @@ Result reduced(const ConstantCall& call) {
   }
   Elements totals;
   for (const auto& [position, group] : groups) {
-    const Result total = reduced_whole(kind, group, ops::is_floating(call.result.dtype), call.shapes);
+    const Result total =
+        reduced_whole(kind, group, ops::is_floating(call.result.dtype), call.shapes);
     if (!total) return std::nullopt;
     totals.push_back(total->front());
   }
@@ -242,8 +274,10 @@ Result counted(const ConstantCall& call) {
     const auto position = schema.find_parameter(name);
     if (!position) return fallback;
     const Argument& value = call.arguments[*position];
-    const bool is_small = value.kind() == ArgumentKind::integer && value.integer() > -(1 << 16) && value.integer() < 1 << 16;
-    const bool is_exact = is_small || (value.kind() == ArgumentKind::integer && call.result.dtype == DType::int64);
+    const bool is_small = value.kind() == ArgumentKind::integer && value.integer() > -(1 << 16) &&
+                          value.integer() < 1 << 16;
+    const bool is_exact =
+        is_small || (value.kind() == ArgumentKind::integer && call.result.dtype == DType::int64);
     return is_exact ? std::optional(value.integer()) : std::nullopt;
   };
   const std::optional<int64_t> start = whole_number("start", 0);
@@ -280,23 +314,38 @@ Result joined(const ConstantCall& call) {
 std::map<std::string_view, ConstantRule> evaluators_by_name() {
   using enum Binary;
   const std::pair<std::string_view, ConstantRule> families[] = {
-      {"add.Tensor add.Scalar", binary<add>}, {"sub.Tensor sub.Scalar", binary<sub>},
-      {"mul.Tensor mul.Scalar", binary<mul>}, {"div.Tensor div.Scalar", binary<div>},
+      {"add.Tensor add.Scalar", binary<add>},
+      {"sub.Tensor sub.Scalar", binary<sub>},
+      {"mul.Tensor mul.Scalar", binary<mul>},
+      {"div.Tensor div.Scalar", binary<div>},
       {"floor_divide floor_divide.Scalar", binary<floor_div>},
       {"remainder.Tensor remainder.Scalar", binary<remainder>},
-      {"minimum min.other", binary<min>}, {"maximum max.other", binary<max>},
-      {"eq.Tensor eq.Scalar", binary<eq>}, {"ne.Tensor ne.Scalar", binary<ne>},
-      {"lt.Tensor lt.Scalar", binary<lt>}, {"le.Tensor le.Scalar", binary<le>},
-      {"gt.Tensor gt.Scalar", binary<gt>}, {"ge.Tensor ge.Scalar", binary<ge>},
-      {"neg", unary<Unary::neg>}, {"abs", unary<Unary::abs>}, {"sqrt", unary<Unary::sqrt>},
-      {"floor", unary<Unary::floor>}, {"ceil", unary<Unary::ceil>},
+      {"minimum min.other", binary<min>},
+      {"maximum max.other", binary<max>},
+      {"eq.Tensor eq.Scalar", binary<eq>},
+      {"ne.Tensor ne.Scalar", binary<ne>},
+      {"lt.Tensor lt.Scalar", binary<lt>},
+      {"le.Tensor le.Scalar", binary<le>},
+      {"gt.Tensor gt.Scalar", binary<gt>},
+      {"ge.Tensor ge.Scalar", binary<ge>},
+      {"neg", unary<Unary::neg>},
+      {"abs", unary<Unary::abs>},
+      {"sqrt", unary<Unary::sqrt>},
+      {"floor", unary<Unary::floor>},
+      {"ceil", unary<Unary::ceil>},
       {"logical_not", unary<Unary::logical_not>},
-      {"sum sum.dim_IntList", reduced<add>}, {"prod prod.dim_int", reduced<mul>},
-      {"min amin", reduced<min>}, {"max amax", reduced<max>},
-      {"all all.dim", reduced_truth<min>}, {"any any.dim", reduced_truth<max>},
-      {"zeros", filled_with<0>}, {"ones", filled_with<1>}, {"full scalar_tensor", filled},
+      {"sum sum.dim_IntList", reduced<add>},
+      {"prod prod.dim_int", reduced<mul>},
+      {"min amin", reduced<min>},
+      {"max amax", reduced<max>},
+      {"all all.dim", reduced_truth<min>},
+      {"any any.dim", reduced_truth<max>},
+      {"zeros", filled_with<0>},
+      {"ones", filled_with<1>},
+      {"full scalar_tensor", filled},
       {"arange arange.start arange.start_step", counted},
-      {"clone contiguous reshape lift_fresh_copy _to_copy to.dtype to.device to.dtype_layout", copied},
+      {"clone contiguous reshape lift_fresh_copy _to_copy to.dtype to.device to.dtype_layout",
+       copied},
       {"cat stack", joined}};
   std::map<std::string_view, ConstantRule> table;
   for (auto [names, evaluator] : families) {
@@ -320,19 +369,26 @@ std::optional<Argument> converted(const Argument& value, DType dtype) {
     const bool is_exact = value.kind() == ArgumentKind::sym_int    ? dtype == DType::int64
                           : value.kind() == ArgumentKind::sym_bool ? dtype == DType::boolean
                                                                    : dtype == DType::float64;
-    return is_exact ? std::optional(Argument::symbolic(value.kind(), value.expr(), Origin::none)) : std::nullopt;
+    return is_exact ? std::optional(Argument::symbolic(value.kind(), value.expr(), Origin::none))
+                    : std::nullopt;
   }
   const bool is_float = value.kind() == ArgumentKind::floating;
-  if (!is_float && value.kind() != ArgumentKind::integer && value.kind() != ArgumentKind::boolean) return std::nullopt;
+  if (!is_float && value.kind() != ArgumentKind::integer && value.kind() != ArgumentKind::boolean)
+    return std::nullopt;
   if (dtype == DType::boolean) return is_float ? value.floating() != 0 : value.integer() != 0;
-  if (dtype == DType::float64) return is_float ? value.floating() : static_cast<double>(value.integer());
+  if (dtype == DType::float64)
+    return is_float ? value.floating() : static_cast<double>(value.integer());
   if (dtype == DType::float32) {
-    return double{is_float ? static_cast<float>(value.floating()) : static_cast<float>(value.integer())};
+    return double{is_float ? static_cast<float>(value.floating())
+                           : static_cast<float>(value.integer())};
   }
   if (is_float && !(std::abs(value.floating()) < 0x1p62)) return std::nullopt;
   const int64_t whole = is_float ? static_cast<int64_t>(value.floating()) : value.integer();
   const int unused_bits = 64 - 8 * element_bytes(dtype);
-  const int64_t wrapped = dtype == DType::uint8 ? whole & 0xff : static_cast<int64_t>(static_cast<uint64_t>(whole) << unused_bits) >> unused_bits;
+  const int64_t wrapped =
+      dtype == DType::uint8
+          ? whole & 0xff
+          : static_cast<int64_t>(static_cast<uint64_t>(whole) << unused_bits) >> unused_bits;
   return is_float && wrapped != whole ? std::nullopt : std::optional<Argument>(wrapped);
 }
 

@@ -81,11 +81,14 @@ Tensor activation_backward(RuleContext& rule) {
 }  // namespace
 
 void add_activations(Registry& registry) {
-  const auto add = [&](const char* schema, Rule rule) { registry.add(schema, rule, Also::in_place); };
+  const auto add = [&](const char* schema, Rule rule) {
+    registry.add(schema, rule, Also::in_place);
+  };
   registry.add({"silu", "mish", "selu", "hardsigmoid", "hardswish"}, "(Tensor self) -> Tensor",
                activation, Also::in_place);
   add("gelu(Tensor self, *, str approximate='none') -> Tensor", gelu);
-  add("elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor", activation);
+  add("elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor",
+      activation);
   add("celu(Tensor self, Scalar alpha=1.0) -> Tensor", activation);
   add("leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor", activation);
   add("relu6(Tensor self) -> Tensor", clipping);
@@ -99,28 +102,44 @@ void add_activations(Registry& registry) {
   registry.add("_prelu_kernel(Tensor self, Tensor weight) -> Tensor", prelu_kernel);
   registry.add("log_sigmoid(Tensor self) -> Tensor", log_sigmoid);
   registry.add("log_sigmoid_forward(Tensor self) -> (Tensor, Tensor)", log_sigmoid_forward);
-  registry.add("rrelu(Tensor self, Scalar lower=0.125, Scalar upper=0.3333333333333333, bool training=False, Generator? generator=None) -> Tensor",
-      [](RuleContext& rule, const Tensor& self, Unused, Unused, bool training) { return rrelu(rule, self, training); },
+  registry.add(
+      "rrelu(Tensor self, Scalar lower=0.125, Scalar upper=0.3333333333333333, bool "
+      "training=False, Generator? generator=None) -> Tensor",
+      [](RuleContext& rule, const Tensor& self, Unused, Unused, bool training) {
+        return rrelu(rule, self, training);
+      },
       Traits::random, Also::in_place);
-  registry.add("rrelu_with_noise(Tensor self, Tensor(b!) noise, Scalar lower=0.125, Scalar upper=0.3333333333333333, bool training=False, Generator? generator=None) -> Tensor",
-      [](RuleContext& rule, const Tensor& self, Unused, Unused, Unused, bool training) { return rrelu(rule, self, training); },
+  registry.add(
+      "rrelu_with_noise(Tensor self, Tensor(b!) noise, Scalar lower=0.125, Scalar "
+      "upper=0.3333333333333333, bool training=False, Generator? generator=None) -> Tensor",
+      [](RuleContext& rule, const Tensor& self, Unused, Unused, Unused, bool training) {
+        return rrelu(rule, self, training);
+      },
       Traits::random);
 
   registry.add({"silu_backward", "mish_backward", "hardsigmoid_backward", "hardswish_backward"},
                "(Tensor grad_output, Tensor self) -> Tensor", activation_backward);
-  registry.add({"sigmoid_backward", "tanh_backward"}, "(Tensor grad_output, Tensor output) -> Tensor", activation_backward);
-  for (const char* schema : {
-           "gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor",
-           "hardtanh_backward(Tensor grad_output, Tensor self, Scalar min_val, Scalar max_val) -> Tensor",
-           "softplus_backward(Tensor grad_output, Tensor self, Scalar beta, Scalar threshold) -> Tensor",
-           "elu_backward(Tensor grad_output, Scalar alpha, Scalar scale, Scalar input_scale, bool is_result, Tensor self_or_result) -> Tensor"}) {
+  registry.add({"sigmoid_backward", "tanh_backward"},
+               "(Tensor grad_output, Tensor output) -> Tensor", activation_backward);
+  for (const char* schema :
+       {"gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor",
+        "hardtanh_backward(Tensor grad_output, Tensor self, Scalar min_val, Scalar max_val) -> "
+        "Tensor",
+        "softplus_backward(Tensor grad_output, Tensor self, Scalar beta, Scalar threshold) -> "
+        "Tensor",
+        "elu_backward(Tensor grad_output, Scalar alpha, Scalar scale, Scalar input_scale, bool "
+        "is_result, Tensor self_or_result) -> Tensor"}) {
     registry.add(schema, activation_backward);
   }
   const Rule input_first = [](RuleContext& rule, const Tensor& grad, const Tensor& self) {
     return arithmetic(rule, self, grad);
   };
-  registry.add("threshold_backward(Tensor grad_output, Tensor self, Scalar threshold) -> Tensor", input_first);
-  registry.add("leaky_relu_backward(Tensor grad_output, Tensor self, Scalar negative_slope, bool self_is_result) -> Tensor", input_first);
+  registry.add("threshold_backward(Tensor grad_output, Tensor self, Scalar threshold) -> Tensor",
+               input_first);
+  registry.add(
+      "leaky_relu_backward(Tensor grad_output, Tensor self, Scalar negative_slope, bool "
+      "self_is_result) -> Tensor",
+      input_first);
 }
 
 }  // namespace refold::ops

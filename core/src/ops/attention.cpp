@@ -53,7 +53,8 @@ bool can_fuse(const AttentionInputs& in, bool grouped) {
   }
   const Size heads = in.key.size(1);
   if (!sizes_agree(heads, in.value.size(1))) return false;
-  return sizes_agree(heads, in.query.size(1)) ||
+  const bool shares_one_head = in.query.device.kind == DeviceKind::cpu && known(heads == 1);
+  return shares_one_head || sizes_agree(heads, in.query.size(1)) ||
          (grouped && !is_zero(heads) && is_zero(mod(in.query.size(1), heads)));
 }
 
@@ -167,8 +168,9 @@ TensorPair cpu_flash_attention(RuleContext& rule, const Tensor& query, const Ten
                  *mask);
     if (mask->dtype != DType::float32) rule.same_dtype(query, *mask);
   }
-  return {rule.like(query, query.dtype),
-          without_grad(sequence_major(rule, query.sizes.first(3), accumulation_dtype(query.dtype)))};
+  return {
+      rule.like(query, query.dtype),
+      without_grad(sequence_major(rule, query.sizes.first(3), accumulation_dtype(query.dtype)))};
 }
 
 /// The results that flash and cuDNN attention share, up to the generator's state.
@@ -228,7 +230,8 @@ TensorTriple gradients_like_inputs(RuleContext& rule, Unused /*grad*/, const Ten
 TensorTriple sequence_major_gradients(RuleContext& rule, Unused /*grad*/, const Tensor& query,
                                       const Tensor& key, const Tensor& value) {
   require_fused_inputs(rule, {query, key, value});
-  return {sequence_major(rule, query.sizes, query.dtype), sequence_major(rule, key.sizes, key.dtype),
+  return {sequence_major(rule, query.sizes, query.dtype),
+          sequence_major(rule, key.sizes, key.dtype),
           sequence_major(rule, value.sizes, value.dtype)};
 }
 
@@ -248,13 +251,15 @@ void efficient_attention_backward(RuleContext& rule, Unused grad, const Tensor& 
 
 void add_attention(Registry& registry) {
   registry.add(
-      "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, "
+      "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? "
+      "attn_mask=None, "
       "float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False) "
       "-> Tensor",
       attention, Traits::random);
   registry.add(
       "_scaled_dot_product_attention_math(Tensor query, Tensor key, Tensor value, "
-      "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, Tensor? dropout_mask=None, "
+      "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, Tensor? "
+      "dropout_mask=None, "
       "*, float? scale=None, bool enable_gqa=False) -> (Tensor, Tensor)",
       math_attention, Traits::random);
   registry.add(
@@ -265,7 +270,8 @@ void add_attention(Registry& registry) {
   registry.add(
       "_scaled_dot_product_flash_attention(Tensor query, Tensor key, Tensor value, "
       "float dropout_p=0.0, bool is_causal=False, bool return_debug_mask=False, *, "
-      "float? scale=None) -> (Tensor, Tensor, Tensor, Tensor, SymInt, SymInt, Tensor, Tensor, Tensor)",
+      "float? scale=None) -> (Tensor, Tensor, Tensor, Tensor, SymInt, SymInt, Tensor, Tensor, "
+      "Tensor)",
       flash_attention, Traits::random);
   registry.add(
       "_scaled_dot_product_cudnn_attention(Tensor query, Tensor key, Tensor value, "
@@ -298,7 +304,8 @@ void add_attention(Registry& registry) {
       "float dropout_p, bool is_causal, *, float? scale=None) -> (Tensor, Tensor, Tensor)",
       gradients_like_inputs, Traits::mixed_devices);
   registry.add(
-      "_scaled_dot_product_efficient_attention_backward(Tensor grad_out_, Tensor query, Tensor key, "
+      "_scaled_dot_product_efficient_attention_backward(Tensor grad_out_, Tensor query, Tensor "
+      "key, "
       "Tensor value, Tensor? attn_bias, Tensor out, Tensor logsumexp, Tensor philox_seed, "
       "Tensor philox_offset, float dropout_p, bool[4] grad_input_mask, bool is_causal=False, *, "
       "float? scale=None) -> (Tensor, Tensor, Tensor, Tensor)",

@@ -90,9 +90,9 @@ Equation parse_equation(RuleContext& rule, std::string_view text, List<Tensor> o
       if (uses[subscript] == 1) equation.give_place(subscript);
   } else {
     for (const int64_t subscript : parse_subscripts(rule, text.substr(arrow + 2))) {
-      rule.require(subscript == ellipsis_subscript ||
-                       (uses[subscript] > 0 && equation.place[subscript] < 0),
-                   "a subscript of the result in '{}' is repeated or in no operand", text);
+      rule.require(
+          subscript == ellipsis_subscript || (uses[subscript] > 0 && equation.place[subscript] < 0),
+          "a subscript of the result in '{}' is repeated or in no operand", text);
       equation.give_place(subscript);
     }
   }
@@ -119,7 +119,8 @@ Tensor align_operand(RuleContext& rule, const Equation& equation, const Dims& te
     } else {
       rule.require_equal(operand.size(source[place]), operand.size(dim),
                          "a repeated subscript has two sizes in {}", operand);
-      operand = movedim(rule, diagonal(rule, operand, 0, source[place], dim), {-1}, {source[place]});
+      operand =
+          movedim(rule, diagonal(rule, operand, 0, source[place], dim), {-1}, {source[place]});
     }
   }
   for (int64_t& from : source) {
@@ -208,8 +209,8 @@ Tensor einsum(RuleContext& rule, std::string_view text, List<Tensor> tensors, Li
 
 Tensor tensordot(RuleContext& rule, const Tensor& a, const Tensor& b, List<int64_t> a_dims,
                  List<int64_t> b_dims) {
-  rule.require(a_dims.size() == b_dims.size(), "the lists of dimensions differ in length: {} and {}",
-               a_dims, b_dims);
+  rule.require(a_dims.size() == b_dims.size(),
+               "the lists of dimensions differ in length: {} and {}", a_dims, b_dims);
   const Dims left = wrap_dims(rule, a_dims, a.rank());
   const Dims right = wrap_dims(rule, b_dims, b.rank());
   for (int64_t i = 0; i < left.size(); ++i) {

@@ -15,31 +15,38 @@ namespace {
 bool uses_onednn(const Tensor& input, const Tensor& weight, Size groups) {
   if (input.dtype != DType::float32) return is_half_precision(input.dtype);
   return decide_or((groups > 1) | ((weight.size(-1) > 3) & (weight.size(-2) > 3)) |
-                       (input.size(0) > 1) | (product(input.sizes.first(4)) > 20480), true);
+                       (input.size(0) > 1) | (product(input.sizes.first(4)) > 20480),
+                   true);
 }
 
 // The result is channels-last if either operand is. One dimension is run as two.
-Tensor convolved(RuleContext& rule, List<Size> sizes, const Tensor& input, const Tensor& weight, Size groups) {
+Tensor convolved(RuleContext& rule, List<Size> sizes, const Tensor& input, const Tensor& weight,
+                 Size groups) {
   if (input.rank() == 3) {
     const Tensor flat = unsqueeze(rule, contiguous(rule, input), 2);
-    const Tensor result = convolved(rule, {sizes[0], sizes[1], 1, sizes[2]}, flat, unsqueeze(rule, weight, 2), groups);
+    const Tensor result = convolved(rule, {sizes[0], sizes[1], 1, sizes[2]}, flat,
+                                    unsqueeze(rule, weight, 2), groups);
     return select(rule, result, 2, 0);
   }
   MemoryFormat format = suggest_memory_format(input);
   if (format == MemoryFormat::contiguous_format) format = suggest_memory_format(weight);
   const DeviceKind device = rule.device().kind;
-  const bool keeps_format = device == DeviceKind::cpu
-                                ? format != MemoryFormat::channels_last_3d || uses_onednn(input, weight, groups)
-                                : device != DeviceKind::meta && input.dtype != DType::float64;
-  return in_format(rule, sizes, input.dtype, keeps_format ? format : MemoryFormat::contiguous_format);
+  const bool keeps_format =
+      device == DeviceKind::cpu
+          ? format != MemoryFormat::channels_last_3d || uses_onednn(input, weight, groups)
+          : device != DeviceKind::meta && input.dtype != DType::float64;
+  return in_format(rule, sizes, input.dtype,
+                   keeps_format ? format : MemoryFormat::contiguous_format);
 }
 
-Size output_channels(RuleContext& rule, const Tensor& input, const Tensor& weight, bool transposed, Size groups) {
+Size output_channels(RuleContext& rule, const Tensor& input, const Tensor& weight, bool transposed,
+                     Size groups) {
   rule.require(groups > 0, "groups must be positive, but is {}", groups);
   rule.require((weight.size(0) >= groups) & (mod(weight.size(0), groups) == 0),
                "the weight {} does not divide into {} groups", weight, groups);
   rule.require_equal(input.size(1), transposed ? weight.size(0) : weight.size(1) * groups,
-                     "the channels of {} do not match the weight {} in {} groups", input, weight, groups);
+                     "the channels of {} do not match the weight {} in {} groups", input, weight,
+                     groups);
   return transposed ? weight.size(1) * groups : weight.size(0);
 }
 
@@ -47,7 +54,8 @@ Tensor convolution(RuleContext& rule, const Tensor& input, const Tensor& weight,
                    List<Size> stride, List<Size> padding, List<Size> dilation, bool transposed,
                    List<Size> output_padding, Size groups) {
   rule.require_rank(weight, 3, 5);
-  rule.require(input.rank() == weight.rank(), "the input {} and the weight {} differ in rank", input, weight);
+  rule.require(input.rank() == weight.rank(), "the input {} and the weight {} differ in rank",
+               input, weight);
   rule.same_dtype(input, weight);
   const int64_t dims = weight.rank() - 2;
   const Sizes steps = per_dimension(rule, stride, dims, 1, "stride");
@@ -64,15 +72,19 @@ Tensor convolution(RuleContext& rule, const Tensor& input, const Tensor& weight,
     const Size size = input.size(d + 2);
     if (transposed) {
       const Size extra = per_dimension(rule, output_padding, dims, 0, "output_padding")[d];
-      rule.require(extra < max(steps[d], gaps[d]), "output_padding {} must be below the stride or the dilation", output_padding);
-      is_beyond_onednn |= dims == 3 && rule.device().kind == DeviceKind::cpu && known(extra >= steps[d]);
+      rule.require(extra < max(steps[d], gaps[d]),
+                   "output_padding {} must be below the stride or the dilation", output_padding);
+      is_beyond_onednn |=
+          dims == 3 && rule.device().kind == DeviceKind::cpu && known(extra >= steps[d]);
       sizes.push_back((size - 1) * steps[d] - 2 * pads[d] + span + extra);
     } else {
-      rule.require(size + 2 * pads[d] >= span, "the kernel of {} is larger than {} with padding {}", weight, input, padding);
+      rule.require(size + 2 * pads[d] >= span, "the kernel of {} is larger than {} with padding {}",
+                   weight, input, padding);
       sizes.push_back(floor_div(size + 2 * pads[d] - span, steps[d]) + 1);
     }
   }
-  return is_beyond_onednn ? rule.contiguous(sizes, input.dtype) : convolved(rule, sizes, input, weight, groups);
+  return is_beyond_onednn ? rule.contiguous(sizes, input.dtype)
+                          : convolved(rule, sizes, input, weight, groups);
 }
 
 /// Runs `batched` on the input, with a batch of one if it has none.
@@ -94,9 +106,11 @@ Tensor conv(RuleContext& rule, const Tensor& input, const Tensor& weight, const 
 template <int64_t dims>
 Tensor conv_padded(RuleContext& rule, const Tensor& input, const Tensor& weight, const Tensor* bias,
                    List<Size> stride, std::string_view padding, List<Size> dilation, Size groups) {
-  if (padding == "valid") return conv<dims>(rule, input, weight, bias, stride, {0}, dilation, groups);
+  if (padding == "valid")
+    return conv<dims>(rule, input, weight, bias, stride, {0}, dilation, groups);
   rule.require(padding == "same", "padding must be valid or same, but is {}", padding);
-  for (const Size step : stride) rule.require_equal(step, 1, "padding 'same' needs a stride of 1, not {}", stride);
+  for (const Size step : stride)
+    rule.require_equal(step, 1, "padding 'same' needs a stride of 1, not {}", stride);
   rule.require_rank(weight, dims + 2);
   const Sizes gaps = per_dimension(rule, dilation, dims, 1, "dilation");
   return with_batch<dims>(rule, input, [&](const Tensor& batch) {
@@ -108,17 +122,22 @@ Tensor conv_padded(RuleContext& rule, const Tensor& input, const Tensor& weight,
 }
 
 template <int64_t dims>
-Tensor conv_transpose(RuleContext& rule, const Tensor& input, const Tensor& weight, const Tensor* bias,
-                      List<Size> stride, List<Size> padding, List<Size> output_padding, Size groups, List<Size> dilation) {
+Tensor conv_transpose(RuleContext& rule, const Tensor& input, const Tensor& weight,
+                      const Tensor* bias, List<Size> stride, List<Size> padding,
+                      List<Size> output_padding, Size groups, List<Size> dilation) {
   return with_batch<dims>(rule, input, [&](const Tensor& batch) {
-    return convolution(rule, batch, weight, bias, stride, padding, dilation, true, output_padding, groups);
+    return convolution(rule, batch, weight, bias, stride, padding, dilation, true, output_padding,
+                       groups);
   });
 }
 
-TensorTriple convolution_backward(RuleContext& rule, const Tensor& grad, const Tensor& input, const Tensor& weight,
-                                  Unused, List<Size> stride, List<Size> padding, List<Size> dilation,
-                                  bool transposed, List<Size> output_padding, Size groups, List<bool> wanted) {
-  rule.require_shape(grad, convolution(rule, input, weight, nullptr, stride, padding, dilation, transposed, output_padding, groups).sizes);
+TensorTriple convolution_backward(RuleContext& rule, const Tensor& grad, const Tensor& input,
+                                  const Tensor& weight, Unused, List<Size> stride,
+                                  List<Size> padding, List<Size> dilation, bool transposed,
+                                  List<Size> output_padding, Size groups, List<bool> wanted) {
+  rule.require_shape(grad, convolution(rule, input, weight, nullptr, stride, padding, dilation,
+                                       transposed, output_padding, groups)
+                               .sizes);
   return {if_wanted(wanted[0], convolved(rule, input.sizes, input, weight, groups)),
           if_wanted(wanted[1], convolved(rule, weight.sizes, input, weight, groups)),
           if_wanted(wanted[2], rule.contiguous({grad.size(1)}, grad.dtype))};
@@ -127,19 +146,37 @@ TensorTriple convolution_backward(RuleContext& rule, const Tensor& grad, const T
 }  // namespace
 
 #define REFOLD_CONV_OPERANDS "(Tensor input, Tensor weight, Tensor? bias=None, "
-#define REFOLD_CONVOLUTIONS(n, transposed_overload)                                                 \
-  registry.add("conv" #n "d" REFOLD_CONV_OPERANDS "SymInt[" #n "] stride=1, SymInt[" #n "] padding=0, SymInt[" #n "] dilation=1, SymInt groups=1) -> Tensor", conv<n>); \
-  registry.add("conv" #n "d.padding" REFOLD_CONV_OPERANDS "SymInt[" #n "] stride=1, str padding='valid', SymInt[" #n "] dilation=1, SymInt groups=1) -> Tensor", conv_padded<n>); \
-  registry.add("conv_transpose" #n "d" transposed_overload REFOLD_CONV_OPERANDS "SymInt[" #n "] stride=1, SymInt[" #n "] padding=0, SymInt[" #n "] output_padding=0, SymInt groups=1, SymInt[" #n "] dilation=1) -> Tensor", conv_transpose<n>)
-#define REFOLD_CONV_GEOMETRY "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups"
+#define REFOLD_CONVOLUTIONS(n, transposed_overload)                                          \
+  registry.add("conv" #n "d" REFOLD_CONV_OPERANDS "SymInt[" #n "] stride=1, SymInt[" #n      \
+               "] padding=0, SymInt[" #n "] dilation=1, SymInt groups=1) -> Tensor",         \
+               conv<n>);                                                                     \
+  registry.add("conv" #n "d.padding" REFOLD_CONV_OPERANDS "SymInt[" #n                       \
+               "] stride=1, str padding='valid', SymInt[" #n                                 \
+               "] dilation=1, SymInt groups=1) -> Tensor",                                   \
+               conv_padded<n>);                                                              \
+  registry.add("conv_transpose" #n "d" transposed_overload REFOLD_CONV_OPERANDS "SymInt[" #n \
+               "] stride=1, SymInt[" #n "] padding=0, SymInt[" #n                            \
+               "] output_padding=0, SymInt groups=1, SymInt[" #n "] dilation=1) -> Tensor",  \
+               conv_transpose<n>)
+#define REFOLD_CONV_GEOMETRY                                                         \
+  "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] " \
+  "output_padding, SymInt groups"
 
 void add_convolution(Registry& registry) {
   REFOLD_CONVOLUTIONS(1, "");
   REFOLD_CONVOLUTIONS(2, ".input");
   REFOLD_CONVOLUTIONS(3, ".input");
-  registry.add("convolution(Tensor input, Tensor weight, Tensor? bias, " REFOLD_CONV_GEOMETRY ") -> Tensor", convolution);
-  registry.add("_convolution(Tensor input, Tensor weight, Tensor? bias, " REFOLD_CONV_GEOMETRY ", bool benchmark, bool deterministic, bool cudnn_enabled, bool allow_tf32) -> Tensor", convolution);
-  registry.add("convolution_backward(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, " REFOLD_CONV_GEOMETRY ", bool[3] output_mask) -> (Tensor, Tensor, Tensor)", convolution_backward);
+  registry.add("convolution(Tensor input, Tensor weight, Tensor? bias, " REFOLD_CONV_GEOMETRY
+               ") -> Tensor",
+               convolution);
+  registry.add(
+      "_convolution(Tensor input, Tensor weight, Tensor? bias, " REFOLD_CONV_GEOMETRY
+      ", bool benchmark, bool deterministic, bool cudnn_enabled, bool allow_tf32) -> Tensor",
+      convolution);
+  registry.add(
+      "convolution_backward(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? "
+      "bias_sizes, " REFOLD_CONV_GEOMETRY ", bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
+      convolution_backward);
 }
 
 }  // namespace refold::ops

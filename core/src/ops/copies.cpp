@@ -31,7 +31,8 @@ Tensor convert(RuleContext& rule, const Tensor& self, DType dtype, Device device
 }
 
 Tensor to_options(RuleContext& rule, const Tensor& self) {
-  return convert(rule, self, dtype_option(rule).value_or(self.dtype), with_options(rule, self).device);
+  return convert(rule, self, dtype_option(rule).value_or(self.dtype),
+                 with_options(rule, self).device);
 }
 
 Tensor to_other(RuleContext& rule, const Tensor& self, const Tensor& other) {
@@ -78,26 +79,39 @@ Tensor cast(RuleContext& rule, const Tensor& self, DType dtype) {
 
 void add_copies(Registry& registry) {
   registry.add("clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor", to_copy);
-  registry.add("_to_copy(Tensor self, *, " REFOLD_TENSOR_OPTIONS ", bool non_blocking=False, MemoryFormat? memory_format=None) -> Tensor", to_copy);
-  registry.add("contiguous(Tensor(a) self, *, MemoryFormat memory_format=contiguous_format) -> Tensor(a)", contiguous);
+  registry.add("_to_copy(Tensor self, *, " REFOLD_TENSOR_OPTIONS
+               ", bool non_blocking=False, MemoryFormat? memory_format=None) -> Tensor",
+               to_copy);
+  registry.add(
+      "contiguous(Tensor(a) self, *, MemoryFormat memory_format=contiguous_format) -> Tensor(a)",
+      contiguous);
 #define REFOLD_TO_FLAGS \
   "bool non_blocking=False, bool copy=False, MemoryFormat? memory_format=None) -> Tensor(a)"
   registry.add("to.dtype(Tensor(a) self, ScalarType dtype, " REFOLD_TO_FLAGS, to_options);
-  registry.add("to.device(Tensor(a) self, Device device, ScalarType dtype, " REFOLD_TO_FLAGS, to_options);
-  registry.add("to.dtype_layout(Tensor(a) self, *, " REFOLD_TENSOR_OPTIONS ", " REFOLD_TO_FLAGS, to_options);
-  registry.add("to.other(Tensor(a) self, Tensor other, " REFOLD_TO_FLAGS, to_other, Traits::mixed_devices);
+  registry.add("to.device(Tensor(a) self, Device device, ScalarType dtype, " REFOLD_TO_FLAGS,
+               to_options);
+  registry.add("to.dtype_layout(Tensor(a) self, *, " REFOLD_TENSOR_OPTIONS ", " REFOLD_TO_FLAGS,
+               to_options);
+  registry.add("to.other(Tensor(a) self, Tensor other, " REFOLD_TO_FLAGS, to_other,
+               Traits::mixed_devices);
   registry.add("type_as(Tensor self, Tensor other) -> Tensor", to_other, Traits::mixed_devices);
   registry.add("chalf(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor",
-               [](RuleContext& rule, const Tensor& self) { return convert(rule, self, DType::complex32, self.device); });
-  registry.add("prims::convert_element_type(Tensor a, ScalarType dtype) -> Tensor",
-               [](RuleContext& rule, const Tensor& self, DType dtype) { return rule.like(self, dtype); });
-  registry.add("copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor", copy_from, Traits::mixed_devices, Also::in_place);
+               [](RuleContext& rule, const Tensor& self) {
+                 return convert(rule, self, DType::complex32, self.device);
+               });
+  registry.add(
+      "prims::convert_element_type(Tensor a, ScalarType dtype) -> Tensor",
+      [](RuleContext& rule, const Tensor& self, DType dtype) { return rule.like(self, dtype); });
+  registry.add("copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor", copy_from,
+               Traits::mixed_devices, Also::in_place);
   registry.add("fill.Scalar(Tensor self, Scalar value) -> Tensor", filled);
   registry.add("fill.Tensor(Tensor self, Tensor value) -> Tensor", filled, Traits::mixed_devices);
   registry.add("zero(Tensor self) -> Tensor", filled);
   registry.add("fill_.Scalar(Tensor(a!) self, Scalar value) -> Tensor(a!)", fill_in_place);
-  registry.add("fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)", fill_in_place, Traits::mixed_devices);
-  registry.add("fill_diagonal_(Tensor(a!) self, Scalar fill_value, bool wrap=False) -> Tensor(a!)", fill_in_place);
+  registry.add("fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)", fill_in_place,
+               Traits::mixed_devices);
+  registry.add("fill_diagonal_(Tensor(a!) self, Scalar fill_value, bool wrap=False) -> Tensor(a!)",
+               fill_in_place);
   registry.add("zero_(Tensor(a!) self) -> Tensor(a!)", fill_in_place);
   registry.add("resolve_conj(Tensor(a) self) -> Tensor(a)", resolve<&Tensor::conjugate>);
   registry.add("resolve_neg(Tensor(a) self) -> Tensor(a)", resolve<&Tensor::negative>);

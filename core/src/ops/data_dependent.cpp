@@ -146,20 +146,29 @@ void add_data_dependent(Registry& registry) {
         const TensorTriple all = unique(rule, self, std::nullopt, inverse, false);
         return TensorPair{all[0], all[1]};
       });
-  registry.add("_unique2(Tensor self, bool sorted=True, bool return_inverse=False, bool return_counts=False) -> (Tensor, Tensor, Tensor)",
+  registry.add(
+      "_unique2(Tensor self, bool sorted=True, bool return_inverse=False, bool "
+      "return_counts=False) -> (Tensor, Tensor, Tensor)",
       [](RuleContext& rule, const Tensor& self, Unused, bool inverse, bool counts) {
         return unique(rule, self, std::nullopt, inverse, counts);
       });
-  registry.add("unique_dim(Tensor self, int dim, bool sorted=True, bool return_inverse=False, bool return_counts=False) -> (Tensor, Tensor, Tensor)",
+  registry.add(
+      "unique_dim(Tensor self, int dim, bool sorted=True, bool return_inverse=False, bool "
+      "return_counts=False) -> (Tensor, Tensor, Tensor)",
       [](RuleContext& rule, const Tensor& self, int64_t dim, Unused, bool inverse, bool counts) {
         return unique(rule, self, dim, inverse, counts);
       });
-  registry.add("unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? dim=None) -> (Tensor, Tensor, Tensor)",
+  registry.add(
+      "unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? "
+      "dim=None) -> (Tensor, Tensor, Tensor)",
       [](RuleContext& rule, const Tensor& self, bool inverse, bool counts,
          std::optional<int64_t> dim) { return unique(rule, self, dim, inverse, counts); });
   registry.add("repeat_interleave.Tensor(Tensor repeats, *, SymInt? output_size=None) -> Tensor",
                repeat_positions);
-  registry.add("repeat_interleave.self_Tensor(Tensor self, Tensor repeats, int? dim=None, *, SymInt? output_size=None) -> Tensor", repeat_by_tensor);
+  registry.add(
+      "repeat_interleave.self_Tensor(Tensor self, Tensor repeats, int? dim=None, *, SymInt? "
+      "output_size=None) -> Tensor",
+      repeat_by_tensor);
   registry.add("bincount(Tensor self, Tensor? weights=None, SymInt minlength=0) -> Tensor",
                bincount);
 }

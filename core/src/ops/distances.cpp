@@ -23,7 +23,8 @@ Tensor pdist(RuleContext& rule, const Tensor& self) {
   return rule.contiguous({floor_div(self.size(0) * (self.size(0) - 1), 2)}, self.dtype);
 }
 
-Tensor norm_of_difference(RuleContext& rule, const Tensor& a, const Tensor& b, List<int64_t> dims, bool keepdim) {
+Tensor norm_of_difference(RuleContext& rule, const Tensor& a, const Tensor& b, List<int64_t> dims,
+                          bool keepdim) {
   const Tensor difference = arithmetic(rule, a, b);
   return reduce(rule, difference, dims, keepdim, to_real(to_inexact(rule, difference.dtype)));
 }
@@ -36,11 +37,19 @@ void add_distances(Registry& registry) {
   registry.add("_euclidean_dist(Tensor x1, Tensor x2) -> Tensor", cdist);
   registry.add({"pdist", "_pdist_forward"}, "(Tensor self, float p=2) -> Tensor", pdist);
   registry.add("dist(Tensor self, Tensor other, Scalar p=2) -> Tensor",
-               [](RuleContext& rule, const Tensor& a, const Tensor& b) { return norm_of_difference(rule, a, b, {}, false); });
-  registry.add("pairwise_distance(Tensor x1, Tensor x2, float p=2, float eps=1e-06, bool keepdim=False) -> Tensor",
-      [](RuleContext& rule, const Tensor& a, const Tensor& b, Unused, Unused, bool keepdim) { return norm_of_difference(rule, a, b, {-1}, keepdim); });
+               [](RuleContext& rule, const Tensor& a, const Tensor& b) {
+                 return norm_of_difference(rule, a, b, {}, false);
+               });
+  registry.add(
+      "pairwise_distance(Tensor x1, Tensor x2, float p=2, float eps=1e-06, bool keepdim=False) -> "
+      "Tensor",
+      [](RuleContext& rule, const Tensor& a, const Tensor& b, Unused, Unused, bool keepdim) {
+        return norm_of_difference(rule, a, b, {-1}, keepdim);
+      });
   registry.add("cosine_similarity(Tensor x1, Tensor x2, int dim=1, float eps=1e-08) -> Tensor",
-               [](RuleContext& rule, const Tensor& a, const Tensor& b, int64_t dim) { return norm_of_difference(rule, a, b, {dim}, false); });
+               [](RuleContext& rule, const Tensor& a, const Tensor& b, int64_t dim) {
+                 return norm_of_difference(rule, a, b, {dim}, false);
+               });
 }
 
 }  // namespace refold::ops

@@ -72,10 +72,9 @@ std::array<Tensor, 4> pool_bags(RuleContext& rule, const Bags& in, bool for_back
   Size sized = bags;
   Sizes maxima{bags, in.weight.size(1)};
   if (in.weight.device.kind == DeviceKind::cpu) {
-    const bool is_fast_sum =
-        mode == BagMode::sum && in.weight.dtype != DType::float64 && !in.skips_padding &&
-        is_one(in.weight.stride(1)) &&
-        (in.sample_weights == nullptr || is_one(in.sample_weights->stride(0)));
+    const bool is_fast_sum = mode == BagMode::sum && in.weight.dtype != DType::float64 &&
+                             !in.skips_padding && is_one(in.weight.stride(1)) &&
+                             (in.sample_weights == nullptr || is_one(in.sample_weights->stride(0)));
     if (is_fast_sum) mapped = 0;
     if (mode == BagMode::sum && !for_backward) sized = in.offsets.size(0);
     if (mode != BagMode::max) maxima = {sized};

@@ -110,9 +110,9 @@ Tensor index_put(RuleContext& rule, const Tensor& self, IndexList indices, const
   Selection selection = select_by_indices(rule, self, indices);
   Sizes& target = selection.source.sizes;
   rule.same_dtype(self, values);
-  rule.require(values.device == self.device ||
-                   (values.rank() == 0 && values.device.kind == DeviceKind::cpu),
-               "the values are on {}, but the tensor is on {}", values.device, self.device);
+  rule.require(
+      values.device == self.device || (values.rank() == 0 && values.device.kind == DeviceKind::cpu),
+      "the values are on {}, but the tensor is on {}", values.device, self.device);
   // Only the kernel can compare the number of values with the masks' count.
   const int64_t from_end = selection.counted_dim - target.size();
   if (selection.counted_dim >= 0 && values.rank() >= -from_end)
@@ -142,7 +142,8 @@ void add_indexing(Registry& registry) {
   constexpr Traits cpu_indices = Traits::mixed_devices;
   registry.add({"index.Tensor", "_unsafe_index.Tensor"},
                "(Tensor self, Tensor?[] indices) -> Tensor", index_by_tensors, cpu_indices);
-  const char* put = "(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor";
+  const char* put =
+      "(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor";
   registry.add({"index_put"}, put, index_put, cpu_indices, Also::in_place);
   registry.add({"_unsafe_index_put"}, put, index_put, cpu_indices);
   registry.add(

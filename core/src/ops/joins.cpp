@@ -32,9 +32,12 @@ Tensor stack_at_rank(RuleContext& rule, List<Tensor> tensors) {
 }
 
 Tensor column_stack(RuleContext& rule, List<Tensor> tensors) {
-  return cat(rule, each(tensors, [&](const Tensor& tensor) {
-    return tensor.rank() <= 1 ? reshape(rule, tensor, {tensor.numel(), 1}) : tensor;
-  }), 1);
+  return cat(rule,
+             each(tensors,
+                  [&](const Tensor& tensor) {
+                    return tensor.rank() <= 1 ? reshape(rule, tensor, {tensor.numel(), 1}) : tensor;
+                  }),
+             1);
 }
 
 DType joined_dtype(RuleContext& rule, List<Tensor> tensors) {
@@ -63,12 +66,14 @@ Tensor cartesian_prod(RuleContext& rule, List<Tensor> tensors) {
     rule.same_dtype(tensors[0], tensor);
     count *= tensor.size(0);
   }
-  return tensors.size() == 1 ? tensors[0] : rule.contiguous({count, tensors.size()}, tensors[0].dtype);
+  return tensors.size() == 1 ? tensors[0]
+                             : rule.contiguous({count, tensors.size()}, tensors[0].dtype);
 }
 
 Tensor diff(RuleContext& rule, const Tensor& self, int64_t order, int64_t dim, const Tensor* before,
             const Tensor* after) {
-  rule.require(self.rank() > 0 && order >= 0, "cannot take differences of order {} of {}", order, self);
+  rule.require(self.rank() > 0 && order >= 0, "cannot take differences of order {} of {}", order,
+               self);
   if (order == 0) return rule.like(self, self.dtype);
   Tensors parts;
   for (const Tensor* part : {before, &self, after}) {
@@ -121,7 +126,9 @@ Tensor stack(RuleContext& rule, List<Tensor> tensors, int64_t dim) {
   for (const Tensor& tensor : tensors) rule.require_shape(tensor, tensors[0].sizes);
   dim = rule.wrap_dim(dim, tensors[0].rank() + 1);
   if (dim == tensors[0].rank()) {
-    return cat(rule, each(tensors, [&](const Tensor& tensor) { return unsqueeze(rule, tensor, dim); }), dim);
+    return cat(rule,
+               each(tensors, [&](const Tensor& tensor) { return unsqueeze(rule, tensor, dim); }),
+               dim);
   }
   Sizes sizes = tensors[0].sizes;
   sizes.insert(dim, tensors.size());
@@ -139,7 +146,9 @@ void add_joins(Registry& registry) {
   registry.add({"column_stack"}, list, column_stack);
   registry.add({"block_diag"}, list, block_diag);
   registry.add({"cartesian_prod"}, list, cartesian_prod);
-  registry.add("diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> Tensor", diff);
+  registry.add(
+      "diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> Tensor",
+      diff);
 }
 
 }  // namespace refold::ops

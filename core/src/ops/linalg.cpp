@@ -10,7 +10,8 @@ namespace {
 List<Size> batch_of_square(RuleContext& rule, const Tensor& matrices) {
   rule.require_rank(matrices, 2, INT64_MAX);
   require_inexact(rule, matrices);
-  rule.require_equal(matrices.size(-2), matrices.size(-1), "expected square matrices, but got {}", matrices);
+  rule.require_equal(matrices.size(-2), matrices.size(-1), "expected square matrices, but got {}",
+                     matrices);
   return matrices.sizes.drop_last(2);
 }
 
@@ -36,7 +37,8 @@ Tensor solve_with_factor(RuleContext& rule, const Tensor& right, const Tensor& m
   const List<Size> batch = batch_of_square(rule, matrices);
   rule.require_rank(right, 2, INT64_MAX);
   rule.require_equal(right.size(-2), matrices.size(-1), "cannot solve {} for {}", matrices, right);
-  return column_major(rule, broadcast(rule, batch, right.sizes.drop_last(2)), right.size(-2), right.size(-1), rule.same_dtype(right, matrices));
+  return column_major(rule, broadcast(rule, batch, right.sizes.drop_last(2)), right.size(-2),
+                      right.size(-1), rule.same_dtype(right, matrices));
 }
 
 }  // namespace
@@ -44,11 +46,16 @@ Tensor solve_with_factor(RuleContext& rule, const Tensor& right, const Tensor& m
 void add_linalg(Registry& registry) {
   registry.add("inverse(Tensor self) -> Tensor", factor);
   registry.add("linalg_inv(Tensor A) -> Tensor", factor);
-  registry.add("linalg_inv_ex(Tensor A, *, bool check_errors=False) -> (Tensor, Tensor)", factor_with_status);
+  registry.add("linalg_inv_ex(Tensor A, *, bool check_errors=False) -> (Tensor, Tensor)",
+               factor_with_status);
   registry.add("linalg_cholesky(Tensor self, *, bool upper=False) -> Tensor", factor);
-  registry.add("linalg_cholesky_ex(Tensor self, *, bool upper=False, bool check_errors=False) -> (Tensor, Tensor)", factor_with_status);
+  registry.add(
+      "linalg_cholesky_ex(Tensor self, *, bool upper=False, bool check_errors=False) -> (Tensor, "
+      "Tensor)",
+      factor_with_status);
   registry.add("cholesky_inverse(Tensor self, bool upper=False) -> Tensor", factor);
-  registry.add("cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor", solve_with_factor);
+  registry.add("cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor",
+               solve_with_factor);
   registry.add("linalg_det(Tensor A) -> Tensor", determinant);
   registry.add({"det", "logdet"}, "(Tensor self) -> Tensor", determinant);
 }

@@ -13,7 +13,8 @@ namespace {
 // 0 is none, 1 the mean and 2 the sum.
 Tensor reduced_loss(RuleContext& rule, const Tensor& each) {
   const Argument reduction = argument_named(rule, "reduction");
-  rule.require(reduction == Argument(0) || reduction == Argument(1) || reduction == Argument(2), "the reduction {} is unknown", reduction);
+  rule.require(reduction == Argument(0) || reduction == Argument(1) || reduction == Argument(2),
+               "the reduction {} is unknown", reduction);
   return reduction.integer() == 0 ? each : rule.contiguous({}, each.dtype);
 }
 
@@ -41,10 +42,12 @@ Tensor input_shaped_loss(RuleContext& rule, const Tensor& self, const Tensor& ta
   return reduced_loss(rule, rule.like(self, self.dtype));
 }
 
-Tensor huber_loss(RuleContext& rule, const Tensor& self, const Tensor& target, Unused, double delta) {
+Tensor huber_loss(RuleContext& rule, const Tensor& self, const Tensor& target, Unused,
+                  double delta) {
   rule.require(delta > 0, "delta must be positive, but is {}", delta);
   const Tensor each = arithmetic(rule, self, target);
-  return reduced_loss(rule, same_sizes(each.sizes, self.sizes) ? rule.like(self, self.dtype) : each);
+  return reduced_loss(rule,
+                      same_sizes(each.sizes, self.sizes) ? rule.like(self, self.dtype) : each);
 }
 
 // The classes are in dimension 1, or in the only one.
@@ -60,39 +63,49 @@ Sizes sample_sizes(RuleContext& rule, const Tensor& self, const Tensor* weight) 
 
 Tensor nll_loss(RuleContext& rule, const Tensor& self, const Tensor& target, const Tensor* weight) {
   const Sizes samples = sample_sizes(rule, self, weight);
-  rule.require(target.dtype == DType::int64 || target.dtype == DType::uint8, "the target must be int64, but is {}", target.dtype);
+  rule.require(target.dtype == DType::int64 || target.dtype == DType::uint8,
+               "the target must be int64, but is {}", target.dtype);
   if (self.rank() > 1 || !is_one(target.numel())) rule.require_shape(target, samples);
   return reduced_loss(rule, rule.contiguous(samples, self.dtype));
 }
 
-TensorPair nll_loss_forward(RuleContext& rule, const Tensor& self, const Tensor& target, const Tensor* weight) {
+TensorPair nll_loss_forward(RuleContext& rule, const Tensor& self, const Tensor& target,
+                            const Tensor* weight) {
   return {nll_loss(rule, self, target, weight), without_grad(rule.contiguous({}, self.dtype))};
 }
 
-Tensor cross_entropy(RuleContext& rule, const Tensor& self, const Tensor& target, const Tensor* weight) {
+Tensor cross_entropy(RuleContext& rule, const Tensor& self, const Tensor& target,
+                     const Tensor* weight) {
   if (!is_floating(target.dtype)) return nll_loss(rule, self, target, weight);
   rule.require_shape(target, self.sizes);
-  return reduced_loss(rule, rule.contiguous(sample_sizes(rule, self, weight), result_type(rule, {&self, &target, weight})));
+  return reduced_loss(rule, rule.contiguous(sample_sizes(rule, self, weight),
+                                            result_type(rule, {&self, &target, weight})));
 }
 
-Tensor margin_ranking_loss(RuleContext& rule, const Tensor& a, const Tensor& b, const Tensor& target) {
-  rule.require(a.rank() == b.rank() && a.rank() == target.rank(), "{}, {} and {} differ in rank", a, b, target);
+Tensor margin_ranking_loss(RuleContext& rule, const Tensor& a, const Tensor& b,
+                           const Tensor& target) {
+  rule.require(a.rank() == b.rank() && a.rank() == target.rank(), "{}, {} and {} differ in rank", a,
+               b, target);
   const Tensor each = arithmetic(rule, rule.like(target, target.dtype), arithmetic(rule, a, b));
   return reduced_loss(rule, cast(rule, each, to_inexact(rule, each.dtype)));
 }
 
-Tensor cosine_embedding_loss(RuleContext& rule, const Tensor& a, const Tensor& b, const Tensor& target) {
+Tensor cosine_embedding_loss(RuleContext& rule, const Tensor& a, const Tensor& b,
+                             const Tensor& target) {
   rule.require_rank(target, 0, 1);
   rule.require_rank(a, target.rank() + 1);
   rule.require_rank(b, target.rank() + 1);
   const Tensor products = arithmetic(rule, a, b);
-  if (!is_floating(a.dtype) || a.dtype != b.dtype) rule.unsupported("the dtypes {} and {}", a.dtype, b.dtype);
+  if (!is_floating(a.dtype) || a.dtype != b.dtype)
+    rule.unsupported("the dtypes {} and {}", a.dtype, b.dtype);
   const Sizes sizes = broadcast(rule, products.sizes.drop_last(1), target.sizes);
   return reduced_loss(rule, rule.contiguous(sizes, to_inexact(rule, products.dtype)));
 }
 
-Tensor triplet_margin_loss(RuleContext& rule, const Tensor& anchor, const Tensor& positive, const Tensor& negative) {
-  rule.require(anchor.rank() == positive.rank() && anchor.rank() == negative.rank(), "{}, {} and {} differ in rank", anchor, positive, negative);
+Tensor triplet_margin_loss(RuleContext& rule, const Tensor& anchor, const Tensor& positive,
+                           const Tensor& negative) {
+  rule.require(anchor.rank() == positive.rank() && anchor.rank() == negative.rank(),
+               "{}, {} and {} differ in rank", anchor, positive, negative);
   const auto distance = [&](const Tensor& other) {
     const Tensor difference = arithmetic(rule, anchor, other);
     return reduce(rule, difference, {-1}, false, to_real(to_inexact(rule, difference.dtype)));
@@ -110,20 +123,56 @@ void add_losses(Registry& registry) {
   const char* const plain = "(Tensor self, Tensor target, int reduction=Mean) -> Tensor";
   registry.add({"mse_loss"}, plain, elementwise_loss);
   registry.add({"l1_loss"}, plain, l1_loss);
-  registry.add("smooth_l1_loss(Tensor self, Tensor target, int reduction=Mean, float beta=1.0) -> Tensor", elementwise_loss);
-  registry.add("huber_loss(Tensor self, Tensor target, int reduction=Mean, float delta=1.0) -> Tensor", huber_loss);
-  registry.add("kl_div(Tensor self, Tensor target, int reduction=Mean, *, bool log_target=False) -> Tensor", target_first_loss);
-  registry.add("binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean) -> Tensor", input_shaped_loss);
-  registry.add("binary_cross_entropy_with_logits(Tensor self, Tensor target, Tensor? weight=None, Tensor? pos_weight=None, int reduction=Mean) -> Tensor",
-      [](RuleContext& rule, const Tensor& self, const Tensor& target) { return input_shaped_loss(rule, target, self); });
-  registry.add("margin_ranking_loss(Tensor input1, Tensor input2, Tensor target, float margin=0.0, int reduction=Mean) -> Tensor", margin_ranking_loss);
-  registry.add("cosine_embedding_loss(Tensor input1, Tensor input2, Tensor target, float margin=0.0, int reduction=Mean) -> Tensor", cosine_embedding_loss);
-  registry.add("triplet_margin_loss(Tensor anchor, Tensor positive, Tensor negative, float margin=1.0, float p=2, float eps=1e-06, bool swap=False, int reduction=Mean) -> Tensor", triplet_margin_loss);
-  registry.add({"nll_loss", "nll_loss2d", "nll_loss_nd"}, "(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean, SymInt ignore_index=-100) -> Tensor", nll_loss);
-  registry.add({"nll_loss_forward", "nll_loss2d_forward"}, "(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index) -> (Tensor, Tensor)", nll_loss_forward);
-  registry.add("cross_entropy_loss(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean, SymInt ignore_index=-100, float label_smoothing=0.0) -> Tensor", cross_entropy);
-  registry.add({"nll_loss_backward", "nll_loss2d_backward"}, "(Tensor grad_output, Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor", loss_backward);
-  registry.add("mse_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor", loss_backward);
+  registry.add(
+      "smooth_l1_loss(Tensor self, Tensor target, int reduction=Mean, float beta=1.0) -> Tensor",
+      elementwise_loss);
+  registry.add(
+      "huber_loss(Tensor self, Tensor target, int reduction=Mean, float delta=1.0) -> Tensor",
+      huber_loss);
+  registry.add(
+      "kl_div(Tensor self, Tensor target, int reduction=Mean, *, bool log_target=False) -> Tensor",
+      target_first_loss);
+  registry.add(
+      "binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean) "
+      "-> Tensor",
+      input_shaped_loss);
+  registry.add(
+      "binary_cross_entropy_with_logits(Tensor self, Tensor target, Tensor? weight=None, Tensor? "
+      "pos_weight=None, int reduction=Mean) -> Tensor",
+      [](RuleContext& rule, const Tensor& self, const Tensor& target) {
+        return input_shaped_loss(rule, target, self);
+      });
+  registry.add(
+      "margin_ranking_loss(Tensor input1, Tensor input2, Tensor target, float margin=0.0, int "
+      "reduction=Mean) -> Tensor",
+      margin_ranking_loss);
+  registry.add(
+      "cosine_embedding_loss(Tensor input1, Tensor input2, Tensor target, float margin=0.0, int "
+      "reduction=Mean) -> Tensor",
+      cosine_embedding_loss);
+  registry.add(
+      "triplet_margin_loss(Tensor anchor, Tensor positive, Tensor negative, float margin=1.0, "
+      "float p=2, float eps=1e-06, bool swap=False, int reduction=Mean) -> Tensor",
+      triplet_margin_loss);
+  registry.add({"nll_loss", "nll_loss2d", "nll_loss_nd"},
+               "(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean, SymInt "
+               "ignore_index=-100) -> Tensor",
+               nll_loss);
+  registry.add({"nll_loss_forward", "nll_loss2d_forward"},
+               "(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index) "
+               "-> (Tensor, Tensor)",
+               nll_loss_forward);
+  registry.add(
+      "cross_entropy_loss(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean, "
+      "SymInt ignore_index=-100, float label_smoothing=0.0) -> Tensor",
+      cross_entropy);
+  registry.add({"nll_loss_backward", "nll_loss2d_backward"},
+               "(Tensor grad_output, Tensor self, Tensor target, Tensor? weight, int reduction, "
+               "SymInt ignore_index, Tensor total_weight) -> Tensor",
+               loss_backward);
+  registry.add(
+      "mse_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor",
+      loss_backward);
 }
 
 }  // namespace refold::ops

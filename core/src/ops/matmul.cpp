@@ -157,8 +157,8 @@ Tensor linear(RuleContext& rule, const Tensor& input, const Tensor& weight, cons
   rule.require(input.rank() >= 1 && (weight.rank() == 1 || weight.rank() == 2),
                "expected an input with a dimension and a weight of rank 1 or 2, got {} and {}",
                input, weight);
-  rule.require_equal(input.size(-1), weight.size(-1),
-                     "input features differ: {} and the weight {}", input, weight);
+  rule.require_equal(input.size(-1), weight.size(-1), "input features differ: {} and the weight {}",
+                     input, weight);
   Sizes sizes = input.sizes.drop_last(1);
   if (weight.rank() == 2) sizes.push_back(weight.size(0));
   Tensor result = rule.contiguous(sizes, product_dtype(rule, input, weight));

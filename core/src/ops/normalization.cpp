@@ -208,8 +208,8 @@ void fixed_batch_norm(RuleContext& rule, const Tensor& input, const Tensor* weig
 void functional_batch_norm(RuleContext& rule, const Tensor& input, const Tensor* weight,
                            const Tensor* bias, const Tensor& mean, const Tensor& variance,
                            bool training) {
-  (training ? fixed_batch_norm<true, false, true> : fixed_batch_norm<false, false, true>)(
-      rule, input, weight, bias, &mean, &variance);
+  (training ? fixed_batch_norm<true, false, true>
+            : fixed_batch_norm<false, false, true>)(rule, input, weight, bias, &mean, &variance);
 }
 
 TensorTriple untracked_batch_norm(RuleContext& rule, const Tensor& input, const Tensor* weight,
@@ -224,9 +224,10 @@ TensorTriple batch_norm_backward(RuleContext& rule, const Tensor& grad, const Te
   require_per_channel(rule, input, {weight});
   require_floating(rule, input);
   rule.require_shape(grad, input.sizes);
-  const Tensor of_input = input.device.kind == DeviceKind::cpu
-                              ? in_format(rule, input.sizes, input.dtype, suggest_memory_format(input))
-                              : rule.like(input, input.dtype);
+  const Tensor of_input =
+      input.device.kind == DeviceKind::cpu
+          ? in_format(rule, input.sizes, input.dtype, suggest_memory_format(input))
+          : rule.like(input, input.dtype);
   return norm_gradients(rule, of_input, {input.size(1)}, weight, wanted);
 }
 
@@ -286,7 +287,8 @@ void add_normalization(Registry& registry) {
       "-> (Tensor, Tensor)",
       fused_rms_norm);
   registry.add(
-      "_fused_rms_norm_backward(Tensor grad_out, Tensor input, int[] normalized_shape, Tensor rstd, "
+      "_fused_rms_norm_backward(Tensor grad_out, Tensor input, int[] normalized_shape, Tensor "
+      "rstd, "
       "Tensor? weight, bool[2] output_mask) -> (Tensor, Tensor)",
       rms_norm_backward);
 

@@ -27,7 +27,8 @@ Tensor with_options(RuleContext& rule, Tensor tensor) {
   }
   const Argument device = argument_named(rule, "device");
   if (!device.is_none()) {
-    tensor.device = detail::resolved(device.kind() == ArgumentKind::string ? *parse_device(device.text()) : device.device());
+    tensor.device = detail::resolved(
+        device.kind() == ArgumentKind::string ? *parse_device(device.text()) : device.device());
   }
   return tensor;
 }

@@ -8,7 +8,8 @@ namespace refold::ops {
 namespace {
 
 Sizes padded_sizes(RuleContext& rule, const Tensor& self, List<Size> pad) {
-  rule.require(pad.size() % 2 == 0 && pad.size() / 2 <= self.rank(), "the padding {} does not suit {}", pad, self);
+  rule.require(pad.size() % 2 == 0 && pad.size() / 2 <= self.rank(),
+               "the padding {} does not suit {}", pad, self);
   Sizes sizes = self.sizes;
   for (int64_t i = 0; i < pad.size(); ++i) sizes[self.rank() - 1 - i / 2] += pad[i];
   return sizes;
@@ -19,7 +20,8 @@ Tensor pad_constant(RuleContext& rule, const Tensor& self, List<Size> pad) {
   const MemoryFormat format = suggest_memory_format(self);
   // Cropping alone clones what is left. The two layouts often agree, and then need no guard.
   const bool layouts_agree = format == MemoryFormat::contiguous_format && is_known_contiguous(self);
-  if (layouts_agree || std::ranges::any_of(pad, [](Size amount) { return decide_or(amount > 0, true); })) {
+  if (layouts_agree ||
+      std::ranges::any_of(pad, [](Size amount) { return decide_or(amount > 0, true); })) {
     return in_format(rule, sizes, self.dtype, format);
   }
   Tensor cropped = self;
@@ -39,8 +41,11 @@ Tensor pad_border(RuleContext& rule, const Tensor& self, List<Size> pad) {
     const Size most = self.size(-1 - i / 2) - (border == Border::reflect ? 1 : 0);
     rule.require(pad[i] <= most, "the padding {} is too wide for {}", pad, self);
   }
-  const bool keeps_format = (border == Border::replicate || (border == Border::reflect && self.rank() == dims + 2)) && rule.device().kind == DeviceKind::cpu;
-  return in_format(rule, sizes, self.dtype, keeps_format ? suggest_memory_format(self) : MemoryFormat::contiguous_format);
+  const bool keeps_format =
+      (border == Border::replicate || (border == Border::reflect && self.rank() == dims + 2)) &&
+      rule.device().kind == DeviceKind::cpu;
+  return in_format(rule, sizes, self.dtype,
+                   keeps_format ? suggest_memory_format(self) : MemoryFormat::contiguous_format);
 }
 
 Tensor pad_by_mode(RuleContext& rule, const Tensor& self, List<Size> pad, std::string_view mode) {
@@ -53,13 +58,17 @@ Tensor pad_by_mode(RuleContext& rule, const Tensor& self, List<Size> pad, std::s
 
 }  // namespace
 
-#define REFOLD_BORDERS(n, amounts) \
-  registry.add("reflection_pad" #n "d(Tensor self, SymInt[" #amounts "] padding) -> Tensor", pad_border<Border::reflect>); \
-  registry.add("replication_pad" #n "d(Tensor self, SymInt[" #amounts "] padding) -> Tensor", pad_border<Border::replicate>)
+#define REFOLD_BORDERS(n, amounts)                                                            \
+  registry.add("reflection_pad" #n "d(Tensor self, SymInt[" #amounts "] padding) -> Tensor",  \
+               pad_border<Border::reflect>);                                                  \
+  registry.add("replication_pad" #n "d(Tensor self, SymInt[" #amounts "] padding) -> Tensor", \
+               pad_border<Border::replicate>)
 
 void add_padding(Registry& registry) {
-  registry.add("constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor", pad_constant);
-  registry.add("pad(Tensor self, SymInt[] pad, str mode='constant', float? value=None) -> Tensor", pad_by_mode);
+  registry.add("constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor",
+               pad_constant);
+  registry.add("pad(Tensor self, SymInt[] pad, str mode='constant', float? value=None) -> Tensor",
+               pad_by_mode);
   REFOLD_BORDERS(1, 2);
   REFOLD_BORDERS(2, 4);
   REFOLD_BORDERS(3, 6);

@@ -38,7 +38,9 @@ Tensor promoted(RuleContext& rule, Promotion promotion, List<const Tensor*> oper
     case Promotion::same: break;
     case Promotion::not_boolean: refuse_if(common == DType::boolean); break;
     case Promotion::real: refuse_if(is_complex(common)); break;
-    case Promotion::real_not_boolean: refuse_if(is_complex(common) || common == DType::boolean); break;
+    case Promotion::real_not_boolean:
+      refuse_if(is_complex(common) || common == DType::boolean);
+      break;
     case Promotion::integral: refuse_if(is_inexact(common)); break;
     case Promotion::floating: refuse_if(!is_inexact(common)); break;
     case Promotion::real_to_float: refuse_if(is_complex(common)); [[fallthrough]];
@@ -47,7 +49,9 @@ Tensor promoted(RuleContext& rule, Promotion promotion, List<const Tensor*> oper
     case Promotion::complex_to_real: result = to_real(common); break;
     case Promotion::ordering: refuse_if(is_complex(common)); [[fallthrough]];
     case Promotion::boolean: result = DType::boolean; break;
-    case Promotion::to_double: common = is_complex(common) ? DType::complex128 : DType::float64; break;
+    case Promotion::to_double:
+      common = is_complex(common) ? DType::complex128 : DType::float64;
+      break;
   }
   return elementwise(rule, operands, common, result.value_or(common));
 }
@@ -103,9 +107,9 @@ Tensor divide_rounding(RuleContext& rule, const Tensor& self, const Argument& ot
 }
 
 Tensor power_of_number(RuleContext& rule, const Tensor& self, const Scalar& exponent) {
-  rule.require(is_inexact(self.dtype) || exponent.kind() != ArgumentKind::integer ||
-                   exponent.integer() >= 0,
-               "integers cannot be raised to the negative power {}", exponent);
+  rule.require(
+      is_inexact(self.dtype) || exponent.kind() != ArgumentKind::integer || exponent.integer() >= 0,
+      "integers cannot be raised to the negative power {}", exponent);
   return binary<Promotion::same>(rule, self, exponent);
 }
 
@@ -189,9 +193,21 @@ void add_unary(Registry& registry, Names names, Also also = Also::in_place) {
 
 void add_unary_operators(Registry& registry) {
   using enum Promotion;
-  add_unary<int_to_float>(registry, {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "sigmoid", "sinc"});
-  add_unary<real_to_float>(registry, {"erf", "erfc", "erfinv", "digamma", "lgamma", "i0", "deg2rad", "rad2deg"});
-  add_unary<real_to_float>(registry, {"special_erf", "special_erfc", "special_erfcx", "special_erfinv", "special_expit", "special_expm1", "special_exp2", "special_log1p", "special_ndtr", "special_ndtri", "special_log_ndtr", "special_entr", "special_i0", "special_i0e", "special_i1", "special_i1e", "special_gammaln", "special_digamma"}, Also::none);
+  add_unary<int_to_float>(
+      registry,
+      {"sin",     "cos",     "tan",   "asin",       "acos",    "atan",   "sinh",   "cosh",
+       "tanh",    "asinh",   "acosh", "atanh",      "arcsin",  "arccos", "arctan", "arcsinh",
+       "arccosh", "arctanh", "exp",   "exp2",       "expm1",   "log",    "log2",   "log10",
+       "log1p",   "sqrt",    "rsqrt", "reciprocal", "sigmoid", "sinc"});
+  add_unary<real_to_float>(
+      registry, {"erf", "erfc", "erfinv", "digamma", "lgamma", "i0", "deg2rad", "rad2deg"});
+  add_unary<real_to_float>(
+      registry,
+      {"special_erf", "special_erfc", "special_erfcx", "special_erfinv", "special_expit",
+       "special_expm1", "special_exp2", "special_log1p", "special_ndtr", "special_ndtri",
+       "special_log_ndtr", "special_entr", "special_i0", "special_i0e", "special_i1", "special_i1e",
+       "special_gammaln", "special_digamma"},
+      Also::none);
   add_unary<not_boolean>(registry, {"neg", "negative"});
   add_unary<same>(registry, {"sgn"});
   add_unary<real>(registry, {"sign"});
@@ -203,14 +219,24 @@ void add_unary_operators(Registry& registry) {
   add_unary<boolean>(registry, {"logical_not"});
   add_unary<boolean>(registry, {"isnan", "isinf", "isfinite", "isreal"}, Also::none);
   add_unary<ordering>(registry, {"isposinf", "isneginf", "signbit"}, Also::none);
-  registry.add("square(Tensor self) -> Tensor",
-               [](RuleContext& rule, const Tensor& self) { return binary<same>(rule, self, 2); },
+  registry.add(
+      "square(Tensor self) -> Tensor",
+      [](RuleContext& rule, const Tensor& self) { return binary<same>(rule, self, 2); },
+      Also::in_place);
+  registry.add("round.decimals(Tensor self, *, int decimals) -> Tensor",
+               of_tensors<real_not_boolean>, Also::in_place);
+  registry.add("logit(Tensor self, float? eps=None) -> Tensor", of_tensors<real_to_float>,
                Also::in_place);
-  registry.add("round.decimals(Tensor self, *, int decimals) -> Tensor", of_tensors<real_not_boolean>, Also::in_place);
-  registry.add("logit(Tensor self, float? eps=None) -> Tensor", of_tensors<real_to_float>, Also::in_place);
-  registry.add("mvlgamma(Tensor self, int p) -> Tensor", [](RuleContext& rule, const Tensor& self) { return rule.contiguous(self.sizes, to_inexact(rule, self.dtype)); }, Also::in_place);
+  registry.add(
+      "mvlgamma(Tensor self, int p) -> Tensor",
+      [](RuleContext& rule, const Tensor& self) {
+        return rule.contiguous(self.sizes, to_inexact(rule, self.dtype));
+      },
+      Also::in_place);
   registry.add("polygamma(int n, Tensor self) -> Tensor", of_tensors<real_to_float>);
-  registry.add("nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor", of_tensors<same>, Also::in_place);
+  registry.add(
+      "nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor",
+      of_tensors<same>, Also::in_place);
   registry.add("frexp.Tensor(Tensor self) -> (Tensor, Tensor)",
                [](RuleContext& rule, const Tensor& self) {
                  require_floating(rule, self);
@@ -231,19 +257,24 @@ void add_binary_operators(Registry& registry) {
   add_overloads(registry, {"fmod", "remainder"}, binary<real_not_boolean>);
   add_overloads(registry, {"copysign"}, binary<real_to_float>);
   add_overloads(registry, {"eq", "ne", "not_equal"}, binary<boolean>);
-  add_overloads(registry, {"lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal"}, binary<ordering>);
+  add_overloads(registry,
+                {"lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal"},
+                binary<ordering>);
   add_overloads(registry, {"bitwise_and", "bitwise_or", "bitwise_xor"}, binary<integral>);
   for (const std::string name : {"and", "or", "xor", "lshift", "rshift"}) {
     for (const auto& [overload, signature] :
-         {std::pair{"__.Tensor", binary_signature}, {"__.Scalar", "(Tensor self, Scalar other) -> Tensor"}}) {
-      registry.add_with_in_place("__" + name + overload, "__i" + name + overload, signature, binary<integral>);
+         {std::pair{"__.Tensor", binary_signature},
+          {"__.Scalar", "(Tensor self, Scalar other) -> Tensor"}}) {
+      registry.add_with_in_place("__" + name + overload, "__i" + name + overload, signature,
+                                 binary<integral>);
     }
   }
   const auto add = [&](Names names, Rule rule, Also also = Also::in_place) {
     registry.add(names, binary_signature, rule, also);
   };
   add({"bitwise_left_shift.Tensor", "bitwise_right_shift.Tensor", "gcd", "lcm"}, binary<integral>);
-  registry.add_with_in_place("floor_divide", "floor_divide_.Tensor", binary_signature, binary<real_not_boolean>);
+  registry.add_with_in_place("floor_divide", "floor_divide_.Tensor", binary_signature,
+                             binary<real_not_boolean>);
   add({"atan2", "arctan2", "xlogy.Tensor"}, binary<real_to_float>);
   add({"hypot", "nextafter", "igamma", "igammac"}, binary<floating>);
   add({"logaddexp", "logaddexp2"}, binary<floating>, Also::none);
@@ -252,24 +283,37 @@ void add_binary_operators(Registry& registry) {
   const char* const with_number = "(Tensor self, Scalar other) -> Tensor";
   registry.add({"floor_divide.Scalar"}, with_number, binary<real_not_boolean>, Also::in_place);
   registry.add({"xlogy.Scalar_Other"}, with_number, binary<real_to_float>, Also::in_place);
-  registry.add({"bitwise_left_shift.Tensor_Scalar", "bitwise_right_shift.Tensor_Scalar"}, with_number, binary<integral>, Also::in_place);
+  registry.add({"bitwise_left_shift.Tensor_Scalar", "bitwise_right_shift.Tensor_Scalar"},
+               with_number, binary<integral>, Also::in_place);
   const char* const number_left = "(Scalar self, Tensor other) -> Tensor";
   registry.add({"remainder.Scalar_Tensor"}, number_left, number_first<real_not_boolean>);
   registry.add({"xlogy.Scalar_Self"}, number_left, number_first<real_to_float>);
-  registry.add({"bitwise_and.Scalar_Tensor", "bitwise_or.Scalar_Tensor", "bitwise_xor.Scalar_Tensor", "bitwise_left_shift.Scalar_Tensor", "bitwise_right_shift.Scalar_Tensor"}, number_left, number_first<integral>);
-  registry.add({"div.Tensor_mode", "divide.Tensor_mode"}, "(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor", divide_rounding, Also::in_place);
-  registry.add({"div.Scalar_mode", "divide.Scalar_mode"}, "(Tensor self, Scalar other, *, str? rounding_mode) -> Tensor", divide_rounding, Also::in_place);
+  registry.add(
+      {"bitwise_and.Scalar_Tensor", "bitwise_or.Scalar_Tensor", "bitwise_xor.Scalar_Tensor",
+       "bitwise_left_shift.Scalar_Tensor", "bitwise_right_shift.Scalar_Tensor"},
+      number_left, number_first<integral>);
+  registry.add({"div.Tensor_mode", "divide.Tensor_mode"},
+               "(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor", divide_rounding,
+               Also::in_place);
+  registry.add({"div.Scalar_mode", "divide.Scalar_mode"},
+               "(Tensor self, Scalar other, *, str? rounding_mode) -> Tensor", divide_rounding,
+               Also::in_place);
   registry.add("atan2.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)",
                [](RuleContext& rule, const Tensor& self, const Tensor& other, const Tensor& out) {
                  const Tensor result = promoted(rule, real_to_float, {&self, &other});
-                 rule.require(can_cast(result.dtype, out.dtype), "cannot write {} to {}", result.dtype, out.dtype);
-                 if (!same_sizes(result.sizes, out.sizes)) rule.unsupported("resizing the output {} to {}", out, result);
+                 rule.require(can_cast(result.dtype, out.dtype), "cannot write {} to {}",
+                              result.dtype, out.dtype);
+                 if (!same_sizes(result.sizes, out.sizes))
+                   rule.unsupported("resizing the output {} to {}", out, result);
                  return rule.write(out);
                });
   registry.add("heaviside(Tensor self, Tensor values) -> Tensor", of_equal_dtypes, Also::in_place);
   registry.add("complex(Tensor real, Tensor imag) -> Tensor", from_parts);
   registry.add("polar(Tensor abs, Tensor angle) -> Tensor", from_parts);
-  registry.add("isclose(Tensor self, Tensor other, float rtol=1e-05, float atol=1e-08, bool equal_nan=False) -> Tensor", isclose);
+  registry.add(
+      "isclose(Tensor self, Tensor other, float rtol=1e-05, float atol=1e-08, bool "
+      "equal_nan=False) -> Tensor",
+      isclose);
 }
 
 void add_powers(Registry& registry) {
@@ -280,7 +324,8 @@ void add_powers(Registry& registry) {
   registry.add_with_in_place("pow.Tensor_Scalar", "pow_.Scalar", with_number, power_of_number);
   registry.add("pow.Scalar(Scalar self, Tensor exponent) -> Tensor",
                [](RuleContext& rule, const Scalar& base, const Tensor& exponent) {
-                 return rule.contiguous(exponent.sizes, number_first<same>(rule, base, exponent).dtype);
+                 return rule.contiguous(exponent.sizes,
+                                        number_first<same>(rule, base, exponent).dtype);
                });
   registry.add({"float_power.Tensor_Tensor"}, tensors, binary<to_double>);
   registry.add({"float_power.Tensor_Scalar"}, with_number, binary<to_double>);
@@ -295,13 +340,16 @@ void add_pointwise(Registry& registry) {
   const auto add = [&](Names names, const char* signature, Rule rule) {
     registry.add(names, signature, rule, Also::in_place);
   };
-  add({"clamp", "clip"}, "(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor", clamp_to_numbers);
+  add({"clamp", "clip"}, "(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor",
+      clamp_to_numbers);
   add({"clamp_min"}, "(Tensor self, Scalar min) -> Tensor", clamp_to_numbers);
   add({"clamp_max"}, "(Tensor self, Scalar max) -> Tensor", clamp_to_numbers);
-  add({"clamp.Tensor", "clip.Tensor"}, "(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor", clamp_to_tensors);
+  add({"clamp.Tensor", "clip.Tensor"},
+      "(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor", clamp_to_tensors);
   add({"clamp_min.Tensor"}, "(Tensor self, Tensor min) -> Tensor", clamp_to_tensors);
   add({"clamp_max.Tensor"}, "(Tensor self, Tensor max) -> Tensor", clamp_to_tensors);
-  const char* const ternary = "(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor";
+  const char* const ternary =
+      "(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor";
   add({"addcmul"}, ternary, of_tensors<Promotion::not_boolean>);
   add({"addcdiv"}, ternary, of_tensors<Promotion::floating>);
   add({"lerp.Scalar"}, "(Tensor self, Tensor end, Scalar weight) -> Tensor", lerp);

@@ -25,51 +25,66 @@ Sizes windowed_sizes(RuleContext& rule, const Tensor& self, int64_t dims, List<S
   const Sizes gaps = per_dimension(rule, dilation, dims, 1, "dilation");
   Sizes sizes = leading_sizes(rule, self, dims);
   for (int64_t d = 0; d < dims; ++d) {
-    rule.require(pads[d] * 2 <= kernels[d], "the padding {} is more than half of the kernel {}", padding, kernel);
+    rule.require(pads[d] * 2 <= kernels[d], "the padding {} is more than half of the kernel {}",
+                 padding, kernel);
     const Size size = self.size(d - dims);
     const Size room = size + 2 * pads[d] - window_span(kernels[d], gaps[d]);
     // The last window must start inside the input or its left padding.
-    const Size count = ceil_mode ? min(ceil_div(room, steps[d]) + 1, ceil_div(size + pads[d], steps[d]))
-                                 : floor_div(room, steps[d]) + 1;
-    rule.require(count >= 1, "the kernel {} is larger than {} with padding {}", kernel, self, padding);
+    const Size count = ceil_mode
+                           ? min(ceil_div(room, steps[d]) + 1, ceil_div(size + pads[d], steps[d]))
+                           : floor_div(room, steps[d]) + 1;
+    rule.require(count >= 1, "the kernel {} is larger than {} with padding {}", kernel, self,
+                 padding);
     sizes.push_back(count);
   }
   return sizes;
 }
 
 // A batch of images keeps channels last; a sequence is pooled as an image of one row.
-Tensor pooled(RuleContext& rule, const Tensor& self, int64_t dims, const Sizes& sizes, DType dtype) {
+Tensor pooled(RuleContext& rule, const Tensor& self, int64_t dims, const Sizes& sizes,
+              DType dtype) {
   if (self.rank() != dims + 2) return rule.contiguous(sizes, dtype);
   if (dims > 1) return in_format(rule, sizes, dtype, suggest_memory_format(self));
-  return select(rule, pooled(rule, unsqueeze(rule, self, 2), 2, {sizes[0], sizes[1], 1, sizes[2]}, dtype), 2, 0);
+  return select(rule,
+                pooled(rule, unsqueeze(rule, self, 2), 2, {sizes[0], sizes[1], 1, sizes[2]}, dtype),
+                2, 0);
 }
 
-TensorPair pooled_with_indices(RuleContext& rule, const Tensor& self, int64_t dims, const Sizes& sizes) {
-  return {pooled(rule, self, dims, sizes, self.dtype), pooled(rule, self, dims, sizes, DType::int64)};
+TensorPair pooled_with_indices(RuleContext& rule, const Tensor& self, int64_t dims,
+                               const Sizes& sizes) {
+  return {pooled(rule, self, dims, sizes, self.dtype),
+          pooled(rule, self, dims, sizes, DType::int64)};
 }
 
 template <int64_t dims>
-TensorPair max_pool_with_indices(RuleContext& rule, const Tensor& self, List<Size> kernel, List<Size> stride,
-                                 List<Size> padding, List<Size> dilation, bool ceil_mode) {
-  return pooled_with_indices(rule, self, dims, windowed_sizes(rule, self, dims, kernel, stride, padding, dilation, ceil_mode));
+TensorPair max_pool_with_indices(RuleContext& rule, const Tensor& self, List<Size> kernel,
+                                 List<Size> stride, List<Size> padding, List<Size> dilation,
+                                 bool ceil_mode) {
+  return pooled_with_indices(
+      rule, self, dims,
+      windowed_sizes(rule, self, dims, kernel, stride, padding, dilation, ceil_mode));
 }
 
 template <int64_t dims>
 Tensor max_pool(RuleContext& rule, const Tensor& self, List<Size> kernel, List<Size> stride,
                 List<Size> padding, List<Size> dilation, bool ceil_mode) {
-  const Tensor result = max_pool_with_indices<dims>(rule, self, kernel, stride, padding, dilation, ceil_mode)[0];
-  const bool has_own_kernel = dims == 1 && !result.requires_grad && rule.device().kind == DeviceKind::cpu;
+  const Tensor result =
+      max_pool_with_indices<dims>(rule, self, kernel, stride, padding, dilation, ceil_mode)[0];
+  const bool has_own_kernel =
+      dims == 1 && !result.requires_grad && rule.device().kind == DeviceKind::cpu;
   return has_own_kernel ? rule.contiguous(result.sizes, result.dtype) : result;
 }
 
 template <int64_t dims>
 Tensor avg_pool(RuleContext& rule, const Tensor& self, List<Size> kernel, List<Size> stride,
                 List<Size> padding, bool ceil_mode) {
-  rule.require(dims == 1 || !(rule.arguments().back() == Argument(0)), "the divisor must not be zero");
+  rule.require(dims == 1 || !(rule.arguments().back() == Argument(0)),
+               "the divisor must not be zero");
   const Sizes sizes = windowed_sizes(rule, self, dims, kernel, stride, padding, {1}, ceil_mode);
   if (dims < 3) return pooled(rule, self, dims, sizes, self.dtype);
   for (int64_t d = 0; d < dims; ++d) {
-    rule.require(self.size(d - dims) >= kernel[kernel.size() == 1 ? 0 : d], "the kernel {} is larger than {}", kernel, self);
+    rule.require(self.size(d - dims) >= kernel[kernel.size() == 1 ? 0 : d],
+                 "the kernel {} is larger than {}", kernel, self);
   }
   return rule.contiguous(sizes, self.dtype);
 }
@@ -77,14 +92,16 @@ Tensor avg_pool(RuleContext& rule, const Tensor& self, List<Size> kernel, List<S
 Sizes adaptive_sizes(RuleContext& rule, const Tensor& self, int64_t dims, List<Size> output) {
   rule.require(output.size() == dims, "expected {} output sizes, but got {}", dims, output);
   rule.require_rank(self, dims + 1, dims + 2);
-  for (const Size size : self.sizes.last(dims)) rule.require(size > 0, "cannot pool the empty {}", self);
+  for (const Size size : self.sizes.last(dims))
+    rule.require(size > 0, "cannot pool the empty {}", self);
   Sizes sizes(self.sizes.drop_last(dims));
   sizes.append(output);
   return sizes;
 }
 
 // The adaptive kernels for volumes know only the contiguous format.
-Tensor adapted(RuleContext& rule, const Tensor& self, int64_t dims, List<Size> output, DType dtype) {
+Tensor adapted(RuleContext& rule, const Tensor& self, int64_t dims, List<Size> output,
+               DType dtype) {
   const Sizes sizes = adaptive_sizes(rule, self, dims, output);
   return dims == 3 ? rule.contiguous(sizes, dtype) : pooled(rule, self, dims, sizes, dtype);
 }
@@ -108,14 +125,17 @@ Tensor adaptive_avg_pool(RuleContext& rule, const Tensor& self, List<Size> outpu
 template <int64_t dims>
 TensorPair adaptive_max_pool(RuleContext& rule, const Tensor& self, List<Size> output) {
   leading_sizes(rule, self, dims);
-  return {adapted(rule, self, dims, output, self.dtype), adapted(rule, self, dims, output, DType::int64)};
+  return {adapted(rule, self, dims, output, self.dtype),
+          adapted(rule, self, dims, output, DType::int64)};
 }
 
 template <int64_t dims>
-TensorPair fractional_max_pool(RuleContext& rule, const Tensor& self, List<Size> kernel, List<Size> output) {
+TensorPair fractional_max_pool(RuleContext& rule, const Tensor& self, List<Size> kernel,
+                               List<Size> output) {
   const Sizes sizes = adaptive_sizes(rule, self, dims, output);
   for (int64_t d = 0; d < dims; ++d) {
-    rule.require(output[d] + kernel[d] - 1 <= self.size(d - dims), "the kernel {} is too large for {}", kernel, self);
+    rule.require(output[d] + kernel[d] - 1 <= self.size(d - dims),
+                 "the kernel {} is too large for {}", kernel, self);
   }
   return {rule.contiguous(sizes, self.dtype), rule.contiguous(sizes, DType::int64)};
 }
@@ -125,7 +145,8 @@ Tensor max_unpool(RuleContext& rule, const Tensor& self, const Tensor& indices, 
   require_dtype(rule, indices, DType::int64);
   rule.require_shape(indices, self.sizes);
   const Sizes sizes = adaptive_sizes(rule, self, dims, output);
-  return dims == 2 ? pooled(rule, self, dims, sizes, self.dtype) : rule.contiguous(sizes, self.dtype);
+  return dims == 2 ? pooled(rule, self, dims, sizes, self.dtype)
+                   : rule.contiguous(sizes, self.dtype);
 }
 
 template <int64_t dims>
@@ -137,20 +158,40 @@ Tensor pool_backward(RuleContext& rule, const Tensor& grad, const Tensor& self) 
 
 }  // namespace
 
-#define REFOLD_WINDOW(n) "(Tensor self, int[" #n "] kernel_size, int[" #n "] stride=[], int[" #n "] padding=0, "
-#define REFOLD_POOLS(n, divisor) \
-  registry.add("max_pool" #n "d" REFOLD_WINDOW(n) "int[" #n "] dilation=1, bool ceil_mode=False) -> Tensor", max_pool<n>); \
-  registry.add("max_pool" #n "d_with_indices" REFOLD_WINDOW(n) "int[" #n "] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)", max_pool_with_indices<n>); \
-  registry.add("avg_pool" #n "d" REFOLD_WINDOW(n) "bool ceil_mode=False, bool count_include_pad=True" divisor ") -> Tensor", avg_pool<n>); \
-  registry.add("adaptive_avg_pool" #n "d(Tensor self, SymInt[" #n "] output_size) -> Tensor", adaptive_avg_pool<n>); \
-  registry.add("adaptive_max_pool" #n "d(Tensor self, int[" #n "] output_size) -> (Tensor, Tensor)", adaptive_max_pool<n>)
+#define REFOLD_WINDOW(n) \
+  "(Tensor self, int[" #n "] kernel_size, int[" #n "] stride=[], int[" #n "] padding=0, "
+#define REFOLD_POOLS(n, divisor)                                                                   \
+  registry.add("max_pool" #n "d" REFOLD_WINDOW(n) "int[" #n                                        \
+                                                  "] dilation=1, bool ceil_mode=False) -> Tensor", \
+               max_pool<n>);                                                                       \
+  registry.add("max_pool" #n "d_with_indices" REFOLD_WINDOW(                                       \
+                   n) "int[" #n "] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)",         \
+               max_pool_with_indices<n>);                                                          \
+  registry.add("avg_pool" #n                                                                       \
+               "d" REFOLD_WINDOW(n) "bool ceil_mode=False, bool count_include_pad=True" divisor    \
+                                    ") -> Tensor",                                                 \
+               avg_pool<n>);                                                                       \
+  registry.add("adaptive_avg_pool" #n "d(Tensor self, SymInt[" #n "] output_size) -> Tensor",      \
+               adaptive_avg_pool<n>);                                                              \
+  registry.add("adaptive_max_pool" #n "d(Tensor self, int[" #n                                     \
+               "] output_size) -> (Tensor, Tensor)",                                               \
+               adaptive_max_pool<n>)
 #define REFOLD_POOL_GRADIENT "(Tensor grad_output, Tensor self"
-#define REFOLD_POOL_KERNELS(n) \
-  registry.add("_adaptive_avg_pool" #n "d(Tensor self, SymInt[" #n "] output_size) -> Tensor", adaptive_avg_kernel<n>); \
-  registry.add("fractional_max_pool" #n "d(Tensor self, int[" #n "] kernel_size, int[" #n "] output_size, Tensor random_samples) -> (Tensor, Tensor)", fractional_max_pool<n>); \
-  registry.add("_adaptive_avg_pool" #n "d_backward" REFOLD_POOL_GRADIENT ") -> Tensor", pool_backward<n>); \
-  registry.add("adaptive_max_pool" #n "d_backward" REFOLD_POOL_GRADIENT ", Tensor indices) -> Tensor", pool_backward<n>); \
-  registry.add("max_pool" #n "d_with_indices_backward" REFOLD_POOL_GRADIENT ", int[" #n "] kernel_size, int[" #n "] stride, int[" #n "] padding, int[" #n "] dilation, bool ceil_mode, Tensor indices) -> Tensor", pool_backward<n>)
+#define REFOLD_POOL_KERNELS(n)                                                                 \
+  registry.add("_adaptive_avg_pool" #n "d(Tensor self, SymInt[" #n "] output_size) -> Tensor", \
+               adaptive_avg_kernel<n>);                                                        \
+  registry.add("fractional_max_pool" #n "d(Tensor self, int[" #n "] kernel_size, int[" #n      \
+               "] output_size, Tensor random_samples) -> (Tensor, Tensor)",                    \
+               fractional_max_pool<n>);                                                        \
+  registry.add("_adaptive_avg_pool" #n "d_backward" REFOLD_POOL_GRADIENT ") -> Tensor",        \
+               pool_backward<n>);                                                              \
+  registry.add("adaptive_max_pool" #n "d_backward" REFOLD_POOL_GRADIENT                        \
+               ", Tensor indices) -> Tensor",                                                  \
+               pool_backward<n>);                                                              \
+  registry.add("max_pool" #n "d_with_indices_backward" REFOLD_POOL_GRADIENT ", int[" #n        \
+               "] kernel_size, int[" #n "] stride, int[" #n "] padding, int[" #n               \
+               "] dilation, bool ceil_mode, Tensor indices) -> Tensor",                        \
+               pool_backward<n>)
 
 void add_pooling(Registry& registry) {
   REFOLD_POOLS(1, "");
@@ -158,9 +199,16 @@ void add_pooling(Registry& registry) {
   REFOLD_POOLS(3, ", int? divisor_override=None");
   REFOLD_POOL_KERNELS(2);
   REFOLD_POOL_KERNELS(3);
-  registry.add("avg_pool2d_backward" REFOLD_POOL_GRADIENT ", int[2] kernel_size, int[2] stride, int[2] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor", pool_backward<2>);
-  registry.add("max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor", max_unpool<2>);
-  registry.add("max_unpool3d(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, int[3] padding) -> Tensor", max_unpool<3>);
+  registry.add("avg_pool2d_backward" REFOLD_POOL_GRADIENT
+               ", int[2] kernel_size, int[2] stride, int[2] padding, bool ceil_mode, bool "
+               "count_include_pad, int? divisor_override) -> Tensor",
+               pool_backward<2>);
+  registry.add("max_unpool2d(Tensor self, Tensor indices, SymInt[2] output_size) -> Tensor",
+               max_unpool<2>);
+  registry.add(
+      "max_unpool3d(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, int[3] "
+      "padding) -> Tensor",
+      max_unpool<3>);
 }
 
 }  // namespace refold::ops

@@ -32,7 +32,9 @@ Tensor redrawn_with_scale(RuleContext& rule, const Tensor& self) {
   require_inexact(rule, self);
   const Argument& given = rule.arguments()[position];
   if (!given.is_symbolic_scalar()) {
-    const double scale = given.kind() == ArgumentKind::floating ? given.floating() : static_cast<double>(given.integer());
+    const double scale = given.kind() == ArgumentKind::floating
+                             ? given.floating()
+                             : static_cast<double>(given.integer());
     rule.require(scale > 0 || (may_be_zero && scale == 0), "the scale {} is out of range", given);
   }
   return redrawn(rule, self);
@@ -53,7 +55,8 @@ Tensor feature_dropout(RuleContext& rule, const Tensor& input, double p, bool tr
   return result;
 }
 
-TensorPair native_dropout(RuleContext& rule, const Tensor& input, Unused, std::optional<bool> train) {
+TensorPair native_dropout(RuleContext& rule, const Tensor& input, Unused,
+                          std::optional<bool> train) {
   if (train == false) rule.set_effects(Effects::none);
   return {rule.like(input, input.dtype), rule.like(input, DType::boolean)};
 }
@@ -62,7 +65,8 @@ Tensor multinomial(RuleContext& rule, const Tensor& self, Size samples, bool rep
   require_floating(rule, self);
   rule.require_rank(self, 1, 2);
   rule.require(samples > 0, "cannot draw {} samples", samples);
-  rule.require(Condition(replacement) | (samples <= self.size(-1)), "cannot draw {} samples from {} without replacement", samples, self);
+  rule.require(Condition(replacement) | (samples <= self.size(-1)),
+               "cannot draw {} samples from {} without replacement", samples, self);
   rule.require(self.size(-1) <= int64_t{1} << 24, "{} has more than 2^24 categories", self);
   Sizes sizes = self.sizes;
   sizes.back() = samples;
@@ -77,64 +81,99 @@ Tensor normal_of_tensors(RuleContext& rule) {
 }  // namespace
 
 #define REFOLD_DRAWN REFOLD_TENSOR_OPTIONS ") -> Tensor"
-#define REFOLD_DRAWN_LIKE "*, " REFOLD_TENSOR_OPTIONS ", MemoryFormat? memory_format=None) -> Tensor"
-#define REFOLD_DRAWN_INTEGERS "*, ScalarType? dtype=long, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"
+#define REFOLD_DRAWN_LIKE \
+  "*, " REFOLD_TENSOR_OPTIONS ", MemoryFormat? memory_format=None) -> Tensor"
+#define REFOLD_DRAWN_INTEGERS                                                                    \
+  "*, ScalarType? dtype=long, Layout? layout=None, Device? device=None, bool? pin_memory=None) " \
+  "-> Tensor"
 #define REFOLD_GENERATOR "*, Generator? generator=None) -> Tensor"
 
 void add_random(Registry& registry) {
-  const auto add = [&](std::initializer_list<const char*> names, const char* signature, Rule rule, Also also = Also::none) {
+  const auto add = [&](std::initializer_list<const char*> names, const char* signature, Rule rule,
+                       Also also = Also::none) {
     registry.add(names, signature, rule, Traits::random | Traits::no_grad, also);
   };
   add({"rand", "randn"}, "(SymInt[] size, *, " REFOLD_DRAWN, drawn_floats);
-  add({"rand.generator", "randn.generator"}, "(SymInt[] size, *, Generator? generator, " REFOLD_DRAWN, drawn_floats);
+  add({"rand.generator", "randn.generator"},
+      "(SymInt[] size, *, Generator? generator, " REFOLD_DRAWN, drawn_floats);
   add({"rand_like", "randn_like"}, "(Tensor self, " REFOLD_DRAWN_LIKE, new_tensor_like);
   add({"randint_like"}, "(Tensor self, SymInt high, " REFOLD_DRAWN_LIKE, new_tensor_like);
-  add({"randint_like.low_dtype"}, "(Tensor self, SymInt low, SymInt high, " REFOLD_DRAWN_LIKE, new_tensor_like);
+  add({"randint_like.low_dtype"}, "(Tensor self, SymInt low, SymInt high, " REFOLD_DRAWN_LIKE,
+      new_tensor_like);
   add({"randint"}, "(SymInt high, SymInt[] size, " REFOLD_DRAWN_INTEGERS,
-      [](RuleContext& rule, Size high, List<Size> sizes) { return drawn_integers(rule, 0, high, sizes); });
-  add({"randint.low"}, "(SymInt low, SymInt high, SymInt[] size, " REFOLD_DRAWN_INTEGERS, drawn_integers);
-  add({"randperm"}, "(SymInt n, " REFOLD_DRAWN_INTEGERS, [](RuleContext& rule, Size count) { return drawn_integers(rule, 0, 1, {count}); });
-  add({"multinomial"}, "(Tensor self, SymInt num_samples, bool replacement=False, " REFOLD_GENERATOR, multinomial);
+      [](RuleContext& rule, Size high, List<Size> sizes) {
+        return drawn_integers(rule, 0, high, sizes);
+      });
+  add({"randint.low"}, "(SymInt low, SymInt high, SymInt[] size, " REFOLD_DRAWN_INTEGERS,
+      drawn_integers);
+  add({"randperm"}, "(SymInt n, " REFOLD_DRAWN_INTEGERS,
+      [](RuleContext& rule, Size count) { return drawn_integers(rule, 0, 1, {count}); });
+  add({"multinomial"},
+      "(Tensor self, SymInt num_samples, bool replacement=False, " REFOLD_GENERATOR, multinomial);
   add({"normal.Tensor_Tensor"}, "(Tensor mean, Tensor std, " REFOLD_GENERATOR, normal_of_tensors);
   add({"normal.Tensor_float"}, "(Tensor mean, float std=1, " REFOLD_GENERATOR, normal_of_tensors);
   add({"normal.float_Tensor"}, "(float mean, Tensor std, " REFOLD_GENERATOR, normal_of_tensors);
-  add({"normal.float_float"}, "(float mean, float std, SymInt[] size, *, Generator? generator=None, " REFOLD_DRAWN,
-      [](RuleContext& rule, Unused, Unused, List<Size> sizes) { return drawn_floats(rule, sizes); });
-  const Rule drawn_contiguous = [](RuleContext& rule, const Tensor& self) { return rule.contiguous(self.sizes, self.dtype); };
+  add({"normal.float_float"},
+      "(float mean, float std, SymInt[] size, *, Generator? generator=None, " REFOLD_DRAWN,
+      [](RuleContext& rule, Unused, Unused, List<Size> sizes) {
+        return drawn_floats(rule, sizes);
+      });
+  const Rule drawn_contiguous = [](RuleContext& rule, const Tensor& self) {
+    return rule.contiguous(self.sizes, self.dtype);
+  };
   add({"bernoulli"}, "(Tensor self, " REFOLD_GENERATOR, drawn_contiguous);
   add({"bernoulli.p"}, "(Tensor self, float p, " REFOLD_GENERATOR, drawn_contiguous);
   add({"bernoulli.Tensor"}, "(Tensor self, Tensor p, " REFOLD_GENERATOR, redrawn, Also::in_place);
-  add({"bernoulli_.float"}, "(Tensor(a!) self, float p=0.5, *, Generator? generator=None) -> Tensor(a!)",
-      [](RuleContext& rule, const Tensor& self, double p) { require_probability(rule, p); return self; });
+  add({"bernoulli_.float"},
+      "(Tensor(a!) self, float p=0.5, *, Generator? generator=None) -> Tensor(a!)",
+      [](RuleContext& rule, const Tensor& self, double p) {
+        require_probability(rule, p);
+        return self;
+      });
   add({"poisson"}, "(Tensor self, Generator? generator=None) -> Tensor", drawn_contiguous);
-  add({"uniform"}, "(Tensor self, float from=0, float to=1, " REFOLD_GENERATOR,
+  add(
+      {"uniform"}, "(Tensor self, float from=0, float to=1, " REFOLD_GENERATOR,
       [](RuleContext& rule, const Tensor& self, double from, double to) {
         rule.require(from <= to, "there is no number from {} up to {}", from, to);
         return redrawn(rule, self);
-      }, Also::in_place);
+      },
+      Also::in_place);
   const char* const normal = "(Tensor self, float mean=0, float std=1, " REFOLD_GENERATOR;
   add({"normal_functional"}, normal, redrawn_with_scale<2, true>);
-  add({"normal_"}, "(Tensor(a!) self, float mean=0, float std=1, *, Generator? generator=None) -> Tensor(a!)",
-      [](RuleContext& rule, const Tensor& self) { redrawn_with_scale<2, true>(rule, self); return self; });
-  add({"log_normal"}, "(Tensor self, float mean=1, float std=2, " REFOLD_GENERATOR, redrawn_with_scale<2, false>, Also::in_place);
-  add({"cauchy"}, "(Tensor self, float median=0, float sigma=1, " REFOLD_GENERATOR, redrawn_with_scale<2, false>, Also::in_place);
-  add({"exponential"}, "(Tensor self, float lambd=1, " REFOLD_GENERATOR, redrawn_with_scale<1, false>, Also::in_place);
-  add({"geometric"}, "(Tensor self, float p, " REFOLD_GENERATOR,
+  add({"normal_"},
+      "(Tensor(a!) self, float mean=0, float std=1, *, Generator? generator=None) -> Tensor(a!)",
+      [](RuleContext& rule, const Tensor& self) {
+        redrawn_with_scale<2, true>(rule, self);
+        return self;
+      });
+  add({"log_normal"}, "(Tensor self, float mean=1, float std=2, " REFOLD_GENERATOR,
+      redrawn_with_scale<2, false>, Also::in_place);
+  add({"cauchy"}, "(Tensor self, float median=0, float sigma=1, " REFOLD_GENERATOR,
+      redrawn_with_scale<2, false>, Also::in_place);
+  add({"exponential"}, "(Tensor self, float lambd=1, " REFOLD_GENERATOR,
+      redrawn_with_scale<1, false>, Also::in_place);
+  add(
+      {"geometric"}, "(Tensor self, float p, " REFOLD_GENERATOR,
       [](RuleContext& rule, const Tensor& self, double p) {
         rule.require(p > 0 && p < 1, "the probability must lie between 0 and 1, but is {}", p);
         return redrawn(rule, self);
-      }, Also::in_place);
+      },
+      Also::in_place);
 
   // The in-place forms call their first argument `self`.
   const char* const dropped = "(Tensor input, float p, bool train) -> Tensor";
   registry.add({"dropout", "alpha_dropout"}, dropped, dropout, Traits::random);
-  registry.add({"feature_dropout", "feature_alpha_dropout"}, dropped, feature_dropout, Traits::random);
-  registry.add({"dropout_", "alpha_dropout_", "feature_dropout_", "feature_alpha_dropout_"},
-               "(Tensor(a) self, float p, bool train) -> Tensor(a)",
-               [](RuleContext& rule, const Tensor& self, double p, bool train) {
-                 return dropout(rule, self, p, train).storage == self.storage ? self : rule.write(self);
-               }, Traits::random);
-  registry.add("native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)", native_dropout, Traits::random);
+  registry.add({"feature_dropout", "feature_alpha_dropout"}, dropped, feature_dropout,
+               Traits::random);
+  registry.add(
+      {"dropout_", "alpha_dropout_", "feature_dropout_", "feature_alpha_dropout_"},
+      "(Tensor(a) self, float p, bool train) -> Tensor(a)",
+      [](RuleContext& rule, const Tensor& self, double p, bool train) {
+        return dropout(rule, self, p, train).storage == self.storage ? self : rule.write(self);
+      },
+      Traits::random);
+  registry.add("native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)",
+               native_dropout, Traits::random);
   registry.add("native_dropout_backward(Tensor grad_output, Tensor mask, float scale) -> Tensor",
                [](RuleContext& rule, const Tensor& grad, const Tensor& mask) {
                  const Tensor masked = arithmetic(rule, grad, mask);

@@ -40,7 +40,8 @@ Tensor roll(RuleContext& rule, const Tensor& self, List<Size> shifts, List<int64
     if (rule.device().kind != DeviceKind::cpu) format = MemoryFormat::contiguous_format;
     if (format != MemoryFormat::contiguous_format) {
       const Size cut = mod(size - shifts[i], size);
-      const Tensor parts[] = {narrow(rule, result, dims[i], cut, size - cut), narrow(rule, result, dims[i], 0, cut)};
+      const Tensor parts[] = {narrow(rule, result, dims[i], cut, size - cut),
+                              narrow(rule, result, dims[i], 0, cut)};
       result = cat(rule, {parts, 2}, dims[i]);
     } else {
       result = rule.contiguous(self.sizes, self.dtype);
@@ -52,7 +53,8 @@ Tensor roll(RuleContext& rule, const Tensor& self, List<Size> shifts, List<int64
 Tensor repeat(RuleContext& rule, const Tensor& self, List<Size> repeats) {
   rule.require(repeats.size() >= self.rank(), "the repeats {} are too few for {}", repeats, self);
   Sizes sizes(repeats);
-  for (int64_t back = 1; back <= self.rank(); ++back) sizes[sizes.size() - back] *= self.size(-back);
+  for (int64_t back = 1; back <= self.rank(); ++back)
+    sizes[sizes.size() - back] *= self.size(-back);
   return rule.contiguous(sizes, self.dtype);
 }
 
@@ -77,7 +79,8 @@ Tensor triangle(RuleContext& rule, const Tensor& self) {
   return rule.contiguous(self.sizes, self.dtype);
 }
 
-Tensor diag_embed(RuleContext& rule, const Tensor& self, int64_t offset, int64_t dim1, int64_t dim2) {
+Tensor diag_embed(RuleContext& rule, const Tensor& self, int64_t offset, int64_t dim1,
+                  int64_t dim2) {
   rule.require(self.rank() > 0, "expected a tensor with dimensions");
   const Dims dims = wrap_dims(rule, {dim1, dim2}, self.rank() + 1);
   const Size side = self.size(-1) + max(Size(offset), -Size(offset));
@@ -103,9 +106,14 @@ void add_rearrange(Registry& registry) {
   registry.add("roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor", roll);
   registry.add("repeat(Tensor self, SymInt[] repeats) -> Tensor", repeat);
   registry.add("tile(Tensor self, SymInt[] dims) -> Tensor", tile);
-  registry.add("repeat_interleave.self_int(Tensor self, SymInt repeats, int? dim=None, *, SymInt? output_size=None) -> Tensor", repeat_each);
-  registry.add({"tril", "triu"}, "(Tensor self, SymInt diagonal=0) -> Tensor", triangle, Also::in_place);
-  registry.add("diag_embed(Tensor self, int offset=0, int dim1=-2, int dim2=-1) -> Tensor", diag_embed);
+  registry.add(
+      "repeat_interleave.self_int(Tensor self, SymInt repeats, int? dim=None, *, SymInt? "
+      "output_size=None) -> Tensor",
+      repeat_each);
+  registry.add({"tril", "triu"}, "(Tensor self, SymInt diagonal=0) -> Tensor", triangle,
+               Also::in_place);
+  registry.add("diag_embed(Tensor self, int offset=0, int dim1=-2, int dim2=-1) -> Tensor",
+               diag_embed);
   registry.add("diag(Tensor self, int diagonal=0) -> Tensor", diag);
   registry.add("diagflat(Tensor self, int offset=0) -> Tensor",
                [](RuleContext& rule, const Tensor& self, int64_t offset) {

@@ -8,7 +8,8 @@ namespace {
 
 // The sequence is computed time first, and transposed back if it came batch first.
 void recurrent_layers(RuleContext& rule, const Tensor& input, List<Tensor> states, Unused, Unused,
-                      int64_t layers, double dropout, bool train, bool bidirectional, bool batch_first) {
+                      int64_t layers, double dropout, bool train, bool bidirectional,
+                      bool batch_first) {
   if (dropout == 0 || !train) rule.set_effects(Effects::none);
   rule.require_rank(input, 3);
   const Size steps = input.size(batch_first ? 1 : 0);
@@ -19,19 +20,24 @@ void recurrent_layers(RuleContext& rule, const Tensor& input, List<Tensor> state
     rule.require_shape(state, {directions * layers, batch, state.size(2)});
     rule.same_dtype(input, state);
   }
-  const Tensor output = rule.contiguous({steps, batch, directions * states[0].size(2)}, input.dtype);
+  const Tensor output =
+      rule.contiguous({steps, batch, directions * states[0].size(2)}, input.dtype);
   rule.emit(batch_first ? transpose(rule, output, 0, 1) : output);
   for (const Tensor& state : states) rule.emit(rule.contiguous(state.sizes, state.dtype));
 }
 
-void layers_of_one_state(RuleContext& rule, const Tensor& input, const Tensor& state, Unused, Unused,
-                         int64_t layers, double dropout, bool train, bool bidirectional, bool batch_first) {
-  recurrent_layers(rule, input, {&state, 1}, {}, {}, layers, dropout, train, bidirectional, batch_first);
+void layers_of_one_state(RuleContext& rule, const Tensor& input, const Tensor& state, Unused,
+                         Unused, int64_t layers, double dropout, bool train, bool bidirectional,
+                         bool batch_first) {
+  recurrent_layers(rule, input, {&state, 1}, {}, {}, layers, dropout, train, bidirectional,
+                   batch_first);
 }
 
-void recurrent_step(RuleContext& rule, const Tensor& input, List<Tensor> states, const Tensor& weight) {
+void recurrent_step(RuleContext& rule, const Tensor& input, List<Tensor> states,
+                    const Tensor& weight) {
   rule.require_rank(input, 2);
-  rule.require_equal(input.size(1), weight.size(-1), "the input {} does not match the weight {}", input, weight);
+  rule.require_equal(input.size(1), weight.size(-1), "the input {} does not match the weight {}",
+                     input, weight);
   for (const Tensor& state : states) {
     rule.require_shape(state, {input.size(0), state.size(-1)});
     rule.emit(rule.contiguous(state.sizes, rule.same_dtype(input, state)));
@@ -40,17 +46,23 @@ void recurrent_step(RuleContext& rule, const Tensor& input, List<Tensor> states,
 
 }  // namespace
 
-#define REFOLD_LAYERS "Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, bool bidirectional, bool batch_first) -> "
+#define REFOLD_LAYERS                                                                  \
+  "Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, bool " \
+  "bidirectional, bool batch_first) -> "
 #define REFOLD_STEP "Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? b_hh=None) -> "
 
 void add_recurrent(Registry& registry) {
-  registry.add("lstm.input(Tensor input, Tensor[] hx, " REFOLD_LAYERS "(Tensor, Tensor, Tensor)", recurrent_layers, Traits::random);
-  registry.add({"gru.input", "rnn_tanh.input", "rnn_relu.input"}, "(Tensor input, Tensor hx, " REFOLD_LAYERS "(Tensor, Tensor)", layers_of_one_state, Traits::random);
-  registry.add("lstm_cell(Tensor input, Tensor[] hx, " REFOLD_STEP "(Tensor, Tensor)", recurrent_step);
-  registry.add({"gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}, "(Tensor input, Tensor hx, " REFOLD_STEP "Tensor",
-               [](RuleContext& rule, const Tensor& input, const Tensor& state, const Tensor& weight) {
-                 recurrent_step(rule, input, {&state, 1}, weight);
-               });
+  registry.add("lstm.input(Tensor input, Tensor[] hx, " REFOLD_LAYERS "(Tensor, Tensor, Tensor)",
+               recurrent_layers, Traits::random);
+  registry.add({"gru.input", "rnn_tanh.input", "rnn_relu.input"},
+               "(Tensor input, Tensor hx, " REFOLD_LAYERS "(Tensor, Tensor)", layers_of_one_state,
+               Traits::random);
+  registry.add("lstm_cell(Tensor input, Tensor[] hx, " REFOLD_STEP "(Tensor, Tensor)",
+               recurrent_step);
+  registry.add({"gru_cell", "rnn_tanh_cell", "rnn_relu_cell"},
+               "(Tensor input, Tensor hx, " REFOLD_STEP "Tensor",
+               [](RuleContext& rule, const Tensor& input, const Tensor& state,
+                  const Tensor& weight) { recurrent_step(rule, input, {&state, 1}, weight); });
 }
 
 }  // namespace refold::ops

@@ -16,7 +16,17 @@ namespace refold::ops {
 namespace {
 
 /// The result's dtype, and whether the reduction has an identity.
-enum class Reduction : uint8_t { sum, mean, spread, norm, log_sum, truth, count, extreme, position };
+enum class Reduction : uint8_t {
+  sum,
+  mean,
+  spread,
+  norm,
+  log_sum,
+  truth,
+  count,
+  extreme,
+  position
+};
 
 DType reduced_dtype(RuleContext& rule, Reduction kind, const Tensor& self) {
   const DType dtype = dtype_option(rule).value_or(self.dtype);
@@ -25,13 +35,15 @@ DType reduced_dtype(RuleContext& rule, Reduction kind, const Tensor& self) {
     case Reduction::norm: require_inexact(rule, self); [[fallthrough]];
     case Reduction::mean:
     case Reduction::spread:
-      rule.require(is_inexact(dtype), "expected a floating-point or complex dtype, but got {}", dtype);
+      rule.require(is_inexact(dtype), "expected a floating-point or complex dtype, but got {}",
+                   dtype);
       return kind == Reduction::mean ? dtype : to_real(dtype);
     case Reduction::log_sum: return to_inexact(rule, dtype);
     case Reduction::truth: return dtype == DType::uint8 ? dtype : DType::boolean;
     case Reduction::extreme: require_real(rule, self); return dtype;
     case Reduction::position:
-      rule.require(dtype != DType::boolean && !is_complex(dtype), "the dtype {} is not supported", dtype);
+      rule.require(dtype != DType::boolean && !is_complex(dtype), "the dtype {} is not supported",
+                   dtype);
       [[fallthrough]];
     case Reduction::count: break;
   }
@@ -44,10 +56,13 @@ Tensor reduction(RuleContext& rule, const Tensor& self) {
   const Argument given = argument_named(rule, "dim");
   Dims dims;
   if (!given.is_none()) {
-    for_each_leaf({&given, 1}, [&](const Argument& dim) { dims.push_back(specialize(rule.shapes().size(dim.sym_int()))); });
+    for_each_leaf({&given, 1}, [&](const Argument& dim) {
+      dims.push_back(specialize(rule.shapes().size(dim.sym_int())));
+    });
   }
   const DType dtype = reduced_dtype(rule, kind, self);
-  if (kind == Reduction::truth && given.is_list() && dims.empty()) return rule.contiguous(self.sizes, dtype);
+  if (kind == Reduction::truth && given.is_list() && dims.empty())
+    return rule.contiguous(self.sizes, dtype);
   if (kind >= Reduction::extreme) require_nonempty_dims(rule, self, dims);
   return reduce(rule, self, dims, argument_named(rule, "keepdim").boolean(), dtype);
 }
@@ -65,7 +80,8 @@ TensorPair extreme_with_position(RuleContext& rule, const Tensor& self) {
 // A norm of negative or infinite order picks an element, so there must be one.
 Tensor vector_norm(RuleContext& rule, const Tensor& self, const Scalar& order, List<int64_t> dims) {
   if ((order.kind() == ArgumentKind::integer && order.integer() < 0) ||
-      (order.kind() == ArgumentKind::floating && (order.floating() < 0 || order.floating() == INFINITY))) {
+      (order.kind() == ArgumentKind::floating &&
+       (order.floating() < 0 || order.floating() == INFINITY))) {
     require_nonempty_dims(rule, self, dims);
   }
   return reduction<Reduction::norm>(rule, self);
@@ -83,43 +99,66 @@ Tensor sum_to_size(RuleContext& rule, const Tensor& self, List<Size> sizes) {
   return rule.contiguous(sizes, reduced_dtype(rule, Reduction::sum, self));
 }
 
-Tensor renorm(RuleContext& rule, const Tensor& self, const Scalar& order, int64_t dim, const Scalar& most) {
+Tensor renorm(RuleContext& rule, const Tensor& self, const Scalar& order, int64_t dim,
+              const Scalar& most) {
   rule.require_rank(self, 2, INT64_MAX);
   rule.wrap_dim(dim, self.rank());
   require_inexact(rule, self);
   const auto value = [](const Scalar& number) {
-    return number.kind() == ArgumentKind::integer ? static_cast<double>(number.integer())
-           : number.kind() == ArgumentKind::floating ? number.floating() : 1;
+    return number.kind() == ArgumentKind::integer    ? static_cast<double>(number.integer())
+           : number.kind() == ArgumentKind::floating ? number.floating()
+                                                     : 1;
   };
-  rule.require(value(order) > 0 && value(most) >= 0, "the order {} or the bound {} is out of range", order, most);
+  rule.require(value(order) > 0 && value(most) >= 0, "the order {} or the bound {} is out of range",
+               order, most);
   return rule.contiguous(self.sizes, self.dtype);
 }
 
-#define REFOLD_MOMENTS(overload, parameters) \
-  registry.add({"var" overload, "std" overload}, parameters " -> Tensor", reduction<Reduction::spread>); \
-  registry.add({"var_mean" overload, "std_mean" overload}, parameters " -> (Tensor, Tensor)", two_reductions<Reduction::spread, Reduction::mean>)
+#define REFOLD_MOMENTS(overload, parameters)                                                  \
+  registry.add({"var" overload, "std" overload}, parameters " -> Tensor",                     \
+               reduction<Reduction::spread>);                                                 \
+  registry.add({"var_mean" overload, "std_mean" overload}, parameters " -> (Tensor, Tensor)", \
+               two_reductions<Reduction::spread, Reduction::mean>)
 
 void add_moments(Registry& registry) {
   REFOLD_MOMENTS("", "(Tensor self, bool unbiased=True)");
   REFOLD_MOMENTS(".dim", "(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False)");
-  REFOLD_MOMENTS(".correction", "(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False)");
+  REFOLD_MOMENTS(".correction",
+                 "(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False)");
 }
 
 void add_norms(Registry& registry) {
-  registry.add("linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor", vector_norm);
-  registry.add("linalg_norm(Tensor self, Scalar? ord=None, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor", vector_norm);
-  registry.add("norm.ScalarOpt_dim(Tensor self, Scalar? p, int[1] dim, bool keepdim=False) -> Tensor", vector_norm);
-  registry.add("norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType dtype) -> Tensor", vector_norm);
+  registry.add(
+      "linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, "
+      "ScalarType? dtype=None) -> Tensor",
+      vector_norm);
+  registry.add(
+      "linalg_norm(Tensor self, Scalar? ord=None, int[1]? dim=None, bool keepdim=False, *, "
+      "ScalarType? dtype=None) -> Tensor",
+      vector_norm);
+  registry.add(
+      "norm.ScalarOpt_dim(Tensor self, Scalar? p, int[1] dim, bool keepdim=False) -> Tensor",
+      vector_norm);
+  registry.add(
+      "norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType "
+      "dtype) -> Tensor",
+      vector_norm);
   registry.add("norm.Scalar(Tensor self, Scalar p=2) -> Tensor", reduction<Reduction::norm>);
-  registry.add("frobenius_norm.dim(Tensor self, int[1] dim, bool keepdim=False) -> Tensor", reduction<Reduction::norm>);
-  registry.add("linalg_matrix_norm.str_ord(Tensor self, str ord='fro', int[] dim=[-2, -1], bool keepdim=False, *, ScalarType? dtype=None) -> Tensor", reduction<Reduction::norm>);
-  registry.add("renorm(Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor", renorm, Also::in_place);
+  registry.add("frobenius_norm.dim(Tensor self, int[1] dim, bool keepdim=False) -> Tensor",
+               reduction<Reduction::norm>);
+  registry.add(
+      "linalg_matrix_norm.str_ord(Tensor self, str ord='fro', int[] dim=[-2, -1], bool "
+      "keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+      reduction<Reduction::norm>);
+  registry.add("renorm(Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor", renorm,
+               Also::in_place);
 }
 
 }  // namespace
 
 Sizes reduced_sizes(RuleContext& rule, const Tensor& self, List<int64_t> dims, bool keepdim) {
-  rule.require(self.rank() <= 64 || dims.empty(), "at most 64 dimensions can be reduced over, but got {}", self);
+  rule.require(self.rank() <= 64 || dims.empty(),
+               "at most 64 dimensions can be reduced over, but got {}", self);
   const Dims chosen = wrap_dims(rule, dims, self.rank());
   Sizes sizes;
   for (int64_t d = 0; d < self.rank(); ++d) {
@@ -129,7 +168,8 @@ Sizes reduced_sizes(RuleContext& rule, const Tensor& self, List<int64_t> dims, b
   return sizes;
 }
 
-Tensor reduce(RuleContext& rule, const Tensor& self, List<int64_t> dims, bool keepdim, DType dtype) {
+Tensor reduce(RuleContext& rule, const Tensor& self, List<int64_t> dims, bool keepdim,
+              DType dtype) {
   return rule.contiguous(reduced_sizes(rule, self, dims, keepdim), dtype);
 }
 
@@ -137,7 +177,8 @@ void require_nonempty_dims(RuleContext& rule, const Tensor& self, List<int64_t> 
   const Dims chosen = wrap_dims(rule, dims, self.rank());
   for (int64_t d = 0; d < self.rank(); ++d) {
     if (!chosen.empty() && std::ranges::find(chosen, d) == chosen.end()) continue;
-    rule.require(self.sizes[d] > 0, "dimension {} of {} is empty, and the reduction has no identity", d, self);
+    rule.require(self.sizes[d] > 0,
+                 "dimension {} of {} is empty, and the reduction has no identity", d, self);
   }
 }
 
@@ -145,34 +186,50 @@ void add_reductions(Registry& registry) {
   using enum Reduction;
   const char* const whole = "(Tensor self) -> Tensor";
   const char* const whole_as = "(Tensor self, *, ScalarType? dtype=None) -> Tensor";
-  const char* const over = "(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor";
-  const char* const maybe_over = "(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor";
+  const char* const over =
+      "(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor";
+  const char* const maybe_over =
+      "(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor";
   registry.add({"sum", "prod"}, whole_as, reduction<sum>);
   registry.add({"sum.dim_IntList"}, over, reduction<sum>);
   registry.add({"nansum"}, maybe_over, reduction<sum>);
-  registry.add("prod.dim_int(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor", reduction<sum>);
+  registry.add(
+      "prod.dim_int(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+      reduction<sum>);
   registry.add({"mean"}, whole_as, reduction<mean>);
   registry.add({"mean.dim"}, over, reduction<mean>);
   registry.add({"nanmean"}, maybe_over, reduction<mean>);
-  registry.add({"logsumexp", "special_logsumexp"}, "(Tensor self, int[1] dim, bool keepdim=False) -> Tensor", reduction<log_sum>);
+  registry.add({"logsumexp", "special_logsumexp"},
+               "(Tensor self, int[1] dim, bool keepdim=False) -> Tensor", reduction<log_sum>);
   registry.add({"all", "any"}, whole, reduction<truth>);
-  registry.add({"all.dim", "any.dim"}, "(Tensor self, int dim, bool keepdim=False) -> Tensor", reduction<truth>);
-  registry.add({"all.dims", "any.dims"}, "(Tensor self, int[]? dim=None, bool keepdim=False) -> Tensor", reduction<truth>);
+  registry.add({"all.dim", "any.dim"}, "(Tensor self, int dim, bool keepdim=False) -> Tensor",
+               reduction<truth>);
+  registry.add({"all.dims", "any.dims"},
+               "(Tensor self, int[]? dim=None, bool keepdim=False) -> Tensor", reduction<truth>);
   registry.add("count_nonzero(Tensor self, int? dim=None) -> Tensor", reduction<count>);
   registry.add("count_nonzero.dim_IntList(Tensor self, int[] dim) -> Tensor", reduction<count>);
   registry.add({"max", "min"}, whole, reduction<extreme>);
-  registry.add({"median", "nanmedian"}, whole, [](RuleContext& rule, const Tensor& self) { return rule.contiguous({}, self.dtype); });
-  registry.add({"amax", "amin"}, "(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor", reduction<extreme>);
-  registry.add("aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor, Tensor)", two_reductions<extreme, extreme>);
-  registry.add({"argmax", "argmin"}, "(Tensor self, int? dim=None, bool keepdim=False) -> Tensor", reduction<position>);
-  registry.add({"max.dim", "min.dim", "median.dim", "nanmedian.dim"}, "(Tensor self, int dim, bool keepdim=False) -> (Tensor, Tensor)", extreme_with_position);
-  registry.add("mode(Tensor self, int dim=-1, bool keepdim=False) -> (Tensor, Tensor)", extreme_with_position);
+  registry.add({"median", "nanmedian"}, whole, [](RuleContext& rule, const Tensor& self) {
+    return rule.contiguous({}, self.dtype);
+  });
+  registry.add({"amax", "amin"}, "(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor",
+               reduction<extreme>);
+  registry.add("aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor, Tensor)",
+               two_reductions<extreme, extreme>);
+  registry.add({"argmax", "argmin"}, "(Tensor self, int? dim=None, bool keepdim=False) -> Tensor",
+               reduction<position>);
+  registry.add({"max.dim", "min.dim", "median.dim", "nanmedian.dim"},
+               "(Tensor self, int dim, bool keepdim=False) -> (Tensor, Tensor)",
+               extreme_with_position);
+  registry.add("mode(Tensor self, int dim=-1, bool keepdim=False) -> (Tensor, Tensor)",
+               extreme_with_position);
   registry.add("sum_to_size(Tensor self, SymInt[] size) -> Tensor", sum_to_size);
   registry.add("trace(Tensor self) -> Tensor", [](RuleContext& rule, const Tensor& self) {
     rule.require_rank(self, 2);
     return reduction<sum>(rule, self);
   });
-  registry.add({"cumsum", "cumprod"}, "(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor", scan<sum>, Also::in_place);
+  registry.add({"cumsum", "cumprod"}, "(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
+               scan<sum>, Also::in_place);
   registry.add("logcumsumexp(Tensor self, int dim) -> Tensor", scan<mean>);
   registry.add({"cummax", "cummin"}, "(Tensor self, int dim) -> (Tensor, Tensor)",
                [](RuleContext& rule, const Tensor& self, int64_t dim) {

@@ -52,8 +52,9 @@ std::optional<Sizes> view_strides(const Tensor& self, List<Size> sizes) {
   Size in_run = 1;
   for (int64_t d = self.rank() - 1; d >= 0; --d) {
     in_run *= self.sizes[d];
-    if (d > 0 && (self.sizes[d - 1].is(1) || decide_or(self.strides[d - 1] == in_run * base, false) ||
-                  is_one(self.sizes[d - 1]))) {
+    if (d > 0 &&
+        (self.sizes[d - 1].is(1) || decide_or(self.strides[d - 1] == in_run * base, false) ||
+         is_one(self.sizes[d - 1]))) {
       continue;
     }
     Size covered = 1;
@@ -89,9 +90,11 @@ Tensor shaped_as(RuleContext& rule, const Tensor& self, const Tensor& other) {
   return change(rule, self, other.sizes);
 }
 
-Tensor resize(RuleContext& rule, const Tensor& self, List<Size> sizes, std::optional<MemoryFormat> format) {
+Tensor resize(RuleContext& rule, const Tensor& self, List<Size> sizes,
+              std::optional<MemoryFormat> format) {
   if (!format && same_sizes(self.sizes, sizes)) return self;
-  const Tensor model = in_format(rule, sizes, self.dtype, format.value_or(MemoryFormat::contiguous_format));
+  const Tensor model =
+      in_format(rule, sizes, self.dtype, format.value_or(MemoryFormat::contiguous_format));
   return with_shape(self, model.sizes, model.strides);
 }
 
@@ -127,18 +130,23 @@ void add_reshape(Registry& registry) {
   registry.add("view(Tensor(a) self, SymInt[] size) -> Tensor(a)", view);
   // Unlike the other copies of a view, it takes any strides.
   registry.add("view_copy(Tensor self, SymInt[] size) -> Tensor",
- [](RuleContext& rule, const Tensor& self, List<Size> sizes) { return rule.contiguous(infer_sizes(rule, sizes, self.sizes), self.dtype); });
+               [](RuleContext& rule, const Tensor& self, List<Size> sizes) {
+                 return rule.contiguous(infer_sizes(rule, sizes, self.sizes), self.dtype);
+               });
   registry.add("_unsafe_view(Tensor self, SymInt[] size) -> Tensor", view);
   registry.add("reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)", reshape);
   const char* const as_other = "(Tensor(a) self, Tensor other) -> Tensor(a)";
   registry.add({"view_as"}, as_other, shaped_as<view>, Traits::mixed_devices);
   registry.add({"reshape_as"}, as_other, shaped_as<reshape>, Traits::mixed_devices);
-  registry.add("flatten.using_ints(Tensor(a) self, int start_dim=0, int end_dim=-1) -> Tensor(a)", flatten);
+  registry.add("flatten.using_ints(Tensor(a) self, int start_dim=0, int end_dim=-1) -> Tensor(a)",
+               flatten);
   registry.add("unflatten.int(Tensor(a) self, int dim, SymInt[] sizes) -> Tensor(a)", unflatten);
   registry.add("ravel(Tensor(a) self) -> Tensor(a)", [](RuleContext& rule, const Tensor& self) {
     return view(rule, contiguous(rule, self), {self.numel()});
   });
-  registry.add("resize_(Tensor(a!) self, SymInt[] size, *, MemoryFormat? memory_format=None) -> Tensor(a!)", resize);
+  registry.add(
+      "resize_(Tensor(a!) self, SymInt[] size, *, MemoryFormat? memory_format=None) -> Tensor(a!)",
+      resize);
 }
 
 }  // namespace refold::ops

@@ -1,12 +1,13 @@
 // Reading and writing at positions along one dimension, or in the flattened tensor: gather,
-// scatter, the `index_*` family, take and put. A tensor without dimensions counts as a vector of one.
+// scatter, the `index_*` family, take and put. A tensor without dimensions counts as a vector of
+// one.
 #include <algorithm>
 
 #include "ops/broadcast.h"
 #include "ops/family.h"
-#include "ops/views.h"
 #include "ops/indexing.h"
 #include "ops/strides.h"
+#include "ops/views.h"
 
 namespace refold::ops {
 namespace {
@@ -186,8 +187,8 @@ void add_scatter(Registry& registry) {
   registry.add("take(Tensor self, Tensor index) -> Tensor", take);
   registry.add("take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor",
                take_along_dim);
-  registry.add("put(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor", put,
-               Also::in_place);
+  registry.add("put(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor",
+               put, Also::in_place);
   registry.add("masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor", masked_scatter,
                Also::in_place);
   registry.add("masked_scatter_backward(Tensor grad_output, Tensor mask, SymInt[] sizes) -> Tensor",

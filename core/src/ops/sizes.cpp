@@ -68,19 +68,23 @@ void assert_metadata(RuleContext& rule, const Tensor& tensor, std::optional<List
 }
 
 void add_size_readers(Registry& registry) {
-  registry.add({"sym_size.int", "size.int"}, "(Tensor self, int dim) -> SymInt",
-               [](RuleContext& rule, const Tensor& self, int64_t dim) {
-                 return self.size(rule.wrap_dim(dim, self.rank()));
-               }, Traits::any_layout);
+  registry.add(
+      {"sym_size.int", "size.int"}, "(Tensor self, int dim) -> SymInt",
+      [](RuleContext& rule, const Tensor& self, int64_t dim) {
+        return self.size(rule.wrap_dim(dim, self.rank()));
+      },
+      Traits::any_layout);
   registry.add({"sym_stride.int", "stride.int"}, "(Tensor self, int dim) -> SymInt",
                [](RuleContext& rule, const Tensor& self, int64_t dim) {
                  return self.stride(rule.wrap_dim(dim, self.rank()));
                });
-  registry.add({"sym_numel", "numel"}, "(Tensor self) -> SymInt",
-               [](RuleContext&, const Tensor& self) { return self.numel(); }, Traits::any_layout);
+  registry.add(
+      {"sym_numel", "numel"}, "(Tensor self) -> SymInt",
+      [](RuleContext&, const Tensor& self) { return self.numel(); }, Traits::any_layout);
   registry.add("sym_storage_offset(Tensor self) -> SymInt",
                [](RuleContext&, const Tensor& self) { return self.offset; });
-  registry.add("sym_is_contiguous(Tensor self, MemoryFormat memory_format=contiguous_format) -> SymBool",
+  registry.add(
+      "sym_is_contiguous(Tensor self, MemoryFormat memory_format=contiguous_format) -> SymBool",
       [](RuleContext&, const Tensor& self, MemoryFormat format) {
         return Condition(is_contiguous(self, format));
       });
@@ -141,17 +145,21 @@ void add_sizes(Registry& registry) {
   registry.add("_assert_scalar(Scalar self, str assert_msg) -> ()", assert_scalar, Traits::ordered);
   registry.add("sym_constrain_range(Scalar size, *, int? min=None, int? max=None) -> ()",
                constrain_range, Traits::ordered);
-  registry.add("sym_constrain_range_for_size(Scalar size, *, int? min=None, int? max=None) -> ()",
-      [](RuleContext& rule, const Scalar& value, std::optional<Size> least, std::optional<Size> most) {
-        constrain_range(rule, value, least.value_or(0), most);
-      }, Traits::ordered);
-  registry.add("_assert_tensor_metadata(Tensor a, SymInt[]? size=None, SymInt[]? stride=None, ScalarType? dtype=None, *, Device? device=None, Layout? layout=None) -> ()",
-               assert_metadata, Traits::any_layout);
+  registry.add(
+      "sym_constrain_range_for_size(Scalar size, *, int? min=None, int? max=None) -> ()",
+      [](RuleContext& rule, const Scalar& value, std::optional<Size> least,
+         std::optional<Size> most) { constrain_range(rule, value, least.value_or(0), most); },
+      Traits::ordered);
+  registry.add(
+      "_assert_tensor_metadata(Tensor a, SymInt[]? size=None, SymInt[]? stride=None, ScalarType? "
+      "dtype=None, *, Device? device=None, Layout? layout=None) -> ()",
+      assert_metadata, Traits::any_layout);
   const Rule one_element = [](RuleContext& rule, const Tensor& self) {
     rule.require_equal(self.numel(), 1, "expected one element, but got {}", self);
   };
   registry.add("_assert_async(Tensor self) -> ()", one_element, Traits::ordered);
-  registry.add("_assert_async.msg(Tensor self, str assert_msg) -> ()", one_element, Traits::ordered);
+  registry.add("_assert_async.msg(Tensor self, str assert_msg) -> ()", one_element,
+               Traits::ordered);
   registry.add("_print(str s) -> ()", [](RuleContext&) {}, Traits::ordered);
 }
 

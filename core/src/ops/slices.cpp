@@ -41,7 +41,8 @@ int64_t piece_count(Size count) {
   constexpr int64_t max_pieces = int64_t{1} << 20;
   const int64_t pieces = specialize(count);
   if (pieces > max_pieces) {
-    throw LimitError(std::to_string(pieces) + " results are past the limit of " + std::to_string(max_pieces));
+    throw LimitError(std::to_string(pieces) + " results are past the limit of " +
+                     std::to_string(max_pieces));
   }
   return pieces;
 }
@@ -55,7 +56,8 @@ Tensors split_with_sizes(RuleContext& rule, const Tensor& self, List<Size> lengt
     pieces.push_back(part(self, dim, start, length));
     start += length;
   }
-  rule.require_equal(start, self.size(dim), "the sizes {} do not add up to dimension {} of {}", lengths, dim, self);
+  rule.require_equal(start, self.size(dim), "the sizes {} do not add up to dimension {} of {}",
+                     lengths, dim, self);
   return pieces;
 }
 
@@ -128,25 +130,36 @@ Tensor gradient_of_part(RuleContext& rule, const Tensor& grad, List<Size> input_
 }
 
 void add_scatters_of_parts(Registry& registry) {
-  registry.add("slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor",
+  registry.add(
+      "slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, "
+      "SymInt step=1) -> Tensor",
       [](RuleContext& rule, const Tensor& self, const Tensor& source, int64_t dim,
          std::optional<Size> start, std::optional<Size> end, Size step) {
         return scattered(rule, self, source, slice(rule, self, dim, start, end, step).sizes);
       });
-  registry.add("select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor",
+  registry.add(
+      "select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor",
       [](RuleContext& rule, const Tensor& self, const Tensor& source, int64_t dim, Size index) {
         return scattered(rule, self, source, select(rule, self, dim, index).sizes);
       });
-  registry.add("diagonal_scatter(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1) -> Tensor",
-      [](RuleContext& rule, const Tensor& self, const Tensor& source, int64_t offset, int64_t dim1, int64_t dim2) {
+  registry.add(
+      "diagonal_scatter(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1) -> Tensor",
+      [](RuleContext& rule, const Tensor& self, const Tensor& source, int64_t offset, int64_t dim1,
+         int64_t dim2) {
         return scattered(rule, self, source, diagonal(rule, self, offset, dim1, dim2).sizes);
       });
-  registry.add("as_strided_scatter(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor", scattered);
-  for (const char* schema : {
-           "select_backward(Tensor grad_output, SymInt[] input_sizes, int dim, SymInt index) -> Tensor",
-           "slice_backward(Tensor grad_output, SymInt[] input_sizes, int dim, SymInt start, SymInt end, SymInt step) -> Tensor",
-           "diagonal_backward(Tensor grad_output, SymInt[] input_sizes, int offset, int dim1, int dim2) -> Tensor",
-           "unfold_backward(Tensor grad_in, SymInt[] input_sizes, int dim, int size, int step) -> Tensor"}) {
+  registry.add(
+      "as_strided_scatter(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, SymInt? "
+      "storage_offset=None) -> Tensor",
+      scattered);
+  for (const char* schema : {"select_backward(Tensor grad_output, SymInt[] input_sizes, int dim, "
+                             "SymInt index) -> Tensor",
+                             "slice_backward(Tensor grad_output, SymInt[] input_sizes, int dim, "
+                             "SymInt start, SymInt end, SymInt step) -> Tensor",
+                             "diagonal_backward(Tensor grad_output, SymInt[] input_sizes, int "
+                             "offset, int dim1, int dim2) -> Tensor",
+                             "unfold_backward(Tensor grad_in, SymInt[] input_sizes, int dim, int "
+                             "size, int step) -> Tensor"}) {
     registry.add(schema, gradient_of_part);
   }
 }
@@ -173,7 +186,8 @@ Tensor slice(RuleContext& rule, const Tensor& self, int64_t dim, std::optional<S
   const Size size = self.size(dim);
   const std::optional<Size> first = start ? clamped_bound(*start, size) : 0;
   const std::optional<Size> last = end ? clamped_bound(*end, size) : size;
-  const Size length = first && last ? ceil_div(max(*last - *first, 0), step) : size_from_data(rule, size);
+  const Size length =
+      first && last ? ceil_div(max(*last - *first, 0), step) : size_from_data(rule, size);
   Tensor result = part(self, dim, first ? *first : size_from_data(rule, size), length);
   result.strides[dim] *= step;
   return result;
@@ -200,19 +214,28 @@ Tensors split(RuleContext& rule, const Tensor& self, Size split_size, int64_t di
 }
 
 void add_slices(Registry& registry) {
-  registry.add("select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)", select, Also::copy);
-  registry.add("slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor(a)", slice, Also::copy);
-  registry.add("narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)", narrow, Also::copy);
+  registry.add("select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)", select,
+               Also::copy);
+  registry.add(
+      "slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt "
+      "step=1) -> Tensor(a)",
+      slice, Also::copy);
+  registry.add("narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)", narrow,
+               Also::copy);
   const char* const by_size = "(Tensor(a) self, SymInt split_size, int dim=0) -> Tensor(a)[]";
   registry.add({"split.Tensor"}, by_size, split, Also::copy);
   registry.add({"unsafe_split.Tensor"}, by_size, split);
   const char* const by_sizes = "(Tensor(a) self, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]";
   registry.add({"split_with_sizes"}, by_sizes, split_with_sizes, Also::copy);
   registry.add({"unsafe_split_with_sizes"}, by_sizes, split_with_sizes);
-  registry.add("split.sizes(Tensor(a) self, SymInt[] split_size, int dim=0) -> Tensor(a)[]", split_with_sizes);
-  registry.add({"chunk", "unsafe_chunk"}, "(Tensor(a) self, int chunks, int dim=0) -> Tensor(a)[]", chunk);
-  registry.add("tensor_split.sections(Tensor(a) self, SymInt sections, int dim=0) -> Tensor(a)[]", split_evenly);
-  registry.add("tensor_split.indices(Tensor(a) self, SymInt[] indices, int dim=0) -> Tensor(a)[]", split_at);
+  registry.add("split.sizes(Tensor(a) self, SymInt[] split_size, int dim=0) -> Tensor(a)[]",
+               split_with_sizes);
+  registry.add({"chunk", "unsafe_chunk"}, "(Tensor(a) self, int chunks, int dim=0) -> Tensor(a)[]",
+               chunk);
+  registry.add("tensor_split.sections(Tensor(a) self, SymInt sections, int dim=0) -> Tensor(a)[]",
+               split_evenly);
+  registry.add("tensor_split.indices(Tensor(a) self, SymInt[] indices, int dim=0) -> Tensor(a)[]",
+               split_at);
   const char* const sections = "(Tensor(a) self, int sections) -> Tensor(a)[]";
   const char* const positions = "(Tensor(a) self, int[] indices) -> Tensor(a)[]";
   registry.add({"vsplit.int"}, sections, named_split<0>);

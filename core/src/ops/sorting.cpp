@@ -43,7 +43,8 @@ TensorPair kthvalue(RuleContext& rule, const Tensor& self, Size k, int64_t dim, 
   return with_positions(rule, reduced_sizes(rule, self, {dim}, keepdim), self.dtype);
 }
 
-Tensor quantile(RuleContext& rule, const Tensor& self, const Argument& q, std::optional<int64_t> dim, bool keepdim) {
+Tensor quantile(RuleContext& rule, const Tensor& self, const Argument& q,
+                std::optional<int64_t> dim, bool keepdim) {
   require_floating(rule, self);
   require_nonempty_dims(rule, self, {});
   Sizes sizes;
@@ -59,7 +60,8 @@ Tensor quantile(RuleContext& rule, const Tensor& self, const Argument& q, std::o
 Tensor searchsorted(RuleContext& rule, const Tensor& sorted, const Tensor& values, bool is_int32) {
   rule.require(sorted.rank() > 0, "the boundaries need a dimension");
   if (sorted.rank() > 1) {
-    rule.require(values.rank() == sorted.rank() && same_sizes(values.sizes.drop_last(1), sorted.sizes.drop_last(1)),
+    rule.require(values.rank() == sorted.rank() &&
+                     same_sizes(values.sizes.drop_last(1), sorted.sizes.drop_last(1)),
                  "{} and {} differ before their last dimension", sorted, values);
   }
   return rule.contiguous(values.sizes, is_int32 ? DType::int32 : DType::int64);
@@ -74,24 +76,55 @@ Tensor histc(RuleContext& rule, const Tensor& self, Size bins) {
 
 void add_sorting(Registry& registry) {
   registry.add("sort(Tensor self, int dim=-1, bool descending=False) -> (Tensor, Tensor)", sort);
-  registry.add("sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) -> (Tensor, Tensor)", sort);
+  registry.add(
+      "sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) -> (Tensor, "
+      "Tensor)",
+      sort);
   registry.add("msort(Tensor self) -> Tensor", part_of_sort<0>);
-  registry.add("argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor", part_of_sort<1>);
-  registry.add("argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> Tensor", part_of_sort<1>);
-  registry.add("topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor, Tensor)", topk);
-  registry.add("kthvalue(Tensor self, SymInt k, int dim=-1, bool keepdim=False) -> (Tensor, Tensor)", kthvalue);
-  registry.add({"quantile", "nanquantile"}, "(Tensor self, Tensor q, int? dim=None, bool keepdim=False, *, str interpolation='linear') -> Tensor", quantile);
-  registry.add({"quantile.scalar", "nanquantile.scalar"}, "(Tensor self, float q, int? dim=None, bool keepdim=False, *, str interpolation='linear') -> Tensor", quantile);
-  registry.add("searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, bool right=False, str? side=None, Tensor? sorter=None) -> Tensor", searchsorted);
-  registry.add("bucketize.Tensor(Tensor self, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor",
+  registry.add("argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor",
+               part_of_sort<1>);
+  registry.add(
+      "argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> Tensor",
+      part_of_sort<1>);
+  registry.add(
+      "topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor, "
+      "Tensor)",
+      topk);
+  registry.add(
+      "kthvalue(Tensor self, SymInt k, int dim=-1, bool keepdim=False) -> (Tensor, Tensor)",
+      kthvalue);
+  registry.add({"quantile", "nanquantile"},
+               "(Tensor self, Tensor q, int? dim=None, bool keepdim=False, *, str "
+               "interpolation='linear') -> Tensor",
+               quantile);
+  registry.add({"quantile.scalar", "nanquantile.scalar"},
+               "(Tensor self, float q, int? dim=None, bool keepdim=False, *, str "
+               "interpolation='linear') -> Tensor",
+               quantile);
+  registry.add(
+      "searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, bool "
+      "right=False, str? side=None, Tensor? sorter=None) -> Tensor",
+      searchsorted);
+  registry.add(
+      "bucketize.Tensor(Tensor self, Tensor boundaries, *, bool out_int32=False, bool right=False) "
+      "-> Tensor",
       [](RuleContext& rule, const Tensor& self, const Tensor& boundaries, bool is_int32) {
         rule.require_rank(boundaries, 1);
         return searchsorted(rule, boundaries, self, is_int32);
       });
-  const Rule isin = [](RuleContext& rule, const Tensor& elements) { return rule.contiguous(elements.sizes, DType::boolean); };
-  registry.add("isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, bool invert=False) -> Tensor", isin);
-  registry.add("isin.Tensor_Scalar(Tensor elements, Scalar test_element, *, bool assume_unique=False, bool invert=False) -> Tensor", isin);
-  registry.add("histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0) -> Tensor", histc, Traits::no_grad);
+  const Rule isin = [](RuleContext& rule, const Tensor& elements) {
+    return rule.contiguous(elements.sizes, DType::boolean);
+  };
+  registry.add(
+      "isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, bool "
+      "invert=False) -> Tensor",
+      isin);
+  registry.add(
+      "isin.Tensor_Scalar(Tensor elements, Scalar test_element, *, bool assume_unique=False, bool "
+      "invert=False) -> Tensor",
+      isin);
+  registry.add("histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0) -> Tensor", histc,
+               Traits::no_grad);
 }
 
 }  // namespace refold::ops

@@ -13,9 +13,13 @@ namespace refold::ops {
 namespace {
 
 // The last of `dims` stays last if it is the halved one.
-Tensor transformed(RuleContext& rule, const Tensor& self, List<Size> sizes, Dims dims, bool keeps_last, DType dtype) {
-  if (rule.device().kind == DeviceKind::cuda && dims.size() > 3) rule.unsupported("cuFFT transforms {} in several steps", dims);
-  const auto is_outer = [&](int64_t a, int64_t b) { return decide_or(self.strides[a] > self.strides[b], false); };
+Tensor transformed(RuleContext& rule, const Tensor& self, List<Size> sizes, Dims dims,
+                   bool keeps_last, DType dtype) {
+  if (rule.device().kind == DeviceKind::cuda && dims.size() > 3)
+    rule.unsupported("cuFFT transforms {} in several steps", dims);
+  const auto is_outer = [&](int64_t a, int64_t b) {
+    return decide_or(self.strides[a] > self.strides[b], false);
+  };
   std::stable_sort(dims.begin(), dims.end() - (keeps_last ? 1 : 0), is_outer);
   Dims order;
   for (int64_t d = 0; d < self.rank(); ++d) {
@@ -28,7 +32,8 @@ Tensor transformed(RuleContext& rule, const Tensor& self, List<Size> sizes, Dims
 }
 
 Dims transformed_dims(RuleContext& rule, const Tensor& self, List<int64_t> dims) {
-  rule.require(self.rank() > 0 && !dims.empty(), "cannot transform the dimensions {} of {}", dims, self);
+  rule.require(self.rank() > 0 && !dims.empty(), "cannot transform the dimensions {} of {}", dims,
+               self);
   return wrap_dims(rule, dims, self.rank());
 }
 
@@ -38,7 +43,8 @@ Tensor complex_to_complex(RuleContext& rule, const Tensor& self, List<int64_t> d
   return transformed(rule, self, self.sizes, transformed_dims(rule, self, dims), false, self.dtype);
 }
 
-Tensor real_to_complex(RuleContext& rule, const Tensor& self, List<int64_t> given, Unused, bool onesided) {
+Tensor real_to_complex(RuleContext& rule, const Tensor& self, List<int64_t> given, Unused,
+                       bool onesided) {
   require_floating(rule, self);
   const Dims dims = transformed_dims(rule, self, given);
   Sizes sizes = self.sizes;
@@ -46,7 +52,8 @@ Tensor real_to_complex(RuleContext& rule, const Tensor& self, List<int64_t> give
   return transformed(rule, self, sizes, dims, true, to_complex(rule, self.dtype));
 }
 
-Tensor complex_to_real(RuleContext& rule, const Tensor& self, List<int64_t> given, Unused, Size length) {
+Tensor complex_to_real(RuleContext& rule, const Tensor& self, List<int64_t> given, Unused,
+                       Size length) {
   const Dims dims = transformed_dims(rule, self, given);
   const Tensor input = dims.size() > 1 ? complex_to_complex(rule, self, dims.drop_last(1)) : self;
   Sizes sizes = self.sizes;
@@ -60,9 +67,12 @@ enum class Transform : uint8_t { full, from_real, to_real };
 template <Transform kind>
 Tensor fft_over(RuleContext& rule, const Tensor& self, List<Size> lengths, List<int64_t> given) {
   Dims all(given);
-  for (int64_t d = lengths.empty() ? 0 : self.rank() - lengths.size(); given.empty() && d < self.rank(); ++d) all.push_back(d);
+  for (int64_t d = lengths.empty() ? 0 : self.rank() - lengths.size();
+       given.empty() && d < self.rank(); ++d)
+    all.push_back(d);
   const Dims dims = transformed_dims(rule, self, all);
-  rule.require(lengths.empty() || lengths.size() == dims.size(), "the lengths {} do not match the dimensions {}", lengths, dims);
+  rule.require(lengths.empty() || lengths.size() == dims.size(),
+               "the lengths {} do not match the dimensions {}", lengths, dims);
   Tensor input = self;
   Size last_length = 2 * (self.size(dims.back()) - 1);
   bool grows = false;
@@ -73,9 +83,11 @@ Tensor fft_over(RuleContext& rule, const Tensor& self, List<Size> lengths, List<
     input.sizes[dims[i]] = is_halved ? floor_div(lengths[i], 2) + 1 : lengths[i];
     grows = grows || decide_or(input.sizes[dims[i]] > self.size(dims[i]), true);
   }
-  for (const int64_t d : dims) rule.require(input.sizes[d] > 0, "cannot transform the empty {}", input);
+  for (const int64_t d : dims)
+    rule.require(input.sizes[d] > 0, "cannot transform the empty {}", input);
   DType dtype = to_inexact(rule, self.dtype);
-  const bool starts_real = kind == Transform::from_real || (kind == Transform::full && !is_complex(dtype));
+  const bool starts_real =
+      kind == Transform::from_real || (kind == Transform::full && !is_complex(dtype));
   if (!starts_real) dtype = to_complex(rule, dtype);
   if (grows) {
     input = in_format(rule, input.sizes, dtype, suggest_memory_format(input));
@@ -95,17 +107,27 @@ Tensor fft_along(RuleContext& rule, const Tensor& self, std::optional<Size> leng
 
 template <Transform kind>
 void add_transform(Registry& registry, const std::string& name) {
-  registry.add({name.c_str()}, "(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor", fft_along<kind>);
-  registry.add({(name + '2').c_str()}, "(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor", fft_over<kind>);
-  registry.add({(name + 'n').c_str()}, "(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor", fft_over<kind>);
+  registry.add({name.c_str()},
+               "(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor",
+               fft_along<kind>);
+  registry.add({(name + '2').c_str()},
+               "(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor",
+               fft_over<kind>);
+  registry.add({(name + 'n').c_str()},
+               "(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor",
+               fft_over<kind>);
 }
 
 }  // namespace
 
 void add_spectral(Registry& registry) {
-  registry.add("_fft_c2c(Tensor self, SymInt[] dim, int normalization, bool forward) -> Tensor", complex_to_complex);
-  registry.add("_fft_r2c(Tensor self, int[] dim, int normalization, bool onesided) -> Tensor", real_to_complex);
-  registry.add("_fft_c2r(Tensor self, int[] dim, int normalization, SymInt last_dim_size) -> Tensor", complex_to_real);
+  registry.add("_fft_c2c(Tensor self, SymInt[] dim, int normalization, bool forward) -> Tensor",
+               complex_to_complex);
+  registry.add("_fft_r2c(Tensor self, int[] dim, int normalization, bool onesided) -> Tensor",
+               real_to_complex);
+  registry.add(
+      "_fft_c2r(Tensor self, int[] dim, int normalization, SymInt last_dim_size) -> Tensor",
+      complex_to_real);
   add_transform<Transform::full>(registry, "fft_fft");
   add_transform<Transform::full>(registry, "fft_ifft");
   add_transform<Transform::from_real>(registry, "fft_rfft");

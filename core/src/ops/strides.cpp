@@ -1,7 +1,8 @@
 // Memory formats and the order of strides.
 //
-// The stride of a dimension of size 1 and the strides of an empty tensor mean nothing. So a symbolic
-// size is taken to be above 1 wherever the other case would change only those, and no guard is due.
+// The stride of a dimension of size 1 and the strides of an empty tensor mean nothing. So a
+// symbolic size is taken to be above 1 wherever the other case would change only those, and no
+// guard is due.
 #include "ops/strides.h"
 
 #include <algorithm>
@@ -60,7 +61,8 @@ bool is_known_empty(const Tensor& tensor) {
 }
 
 bool is_dense_in_format(const Tensor& tensor, MemoryFormat format, bool may_guard) {
-  const bool is_plain = format != MemoryFormat::channels_last && format != MemoryFormat::channels_last_3d;
+  const bool is_plain =
+      format != MemoryFormat::channels_last && format != MemoryFormat::channels_last_3d;
   if (is_plain && is_known_empty(tensor)) return true;
   const Dims order = format_order(tensor.rank(), format);
   if (!is_plain && order.empty()) return false;

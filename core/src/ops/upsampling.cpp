@@ -15,7 +15,8 @@ Tensor upsample(RuleContext& rule, const Tensor& self, List<Size> output) {
   rule.require_rank(self, dims + 2);
   rule.require(output.size() == dims, "expected {} output sizes, but got {}", dims, output);
   for (int64_t d = 0; d < dims; ++d) {
-    rule.require((self.size(d + 2) > 0) & (output[d] > 0), "cannot resample {} to {}", self, output);
+    rule.require((self.size(d + 2) > 0) & (output[d] > 0), "cannot resample {} to {}", self,
+                 output);
   }
   Sizes sizes(self.sizes.first(2));
   sizes.append(output);
@@ -28,14 +29,16 @@ Tensor upsample_by(RuleContext& rule, const Tensor& self, std::optional<List<Siz
   rule.require(output.has_value() == factors.is_none(), "give either output_size or scale_factors");
   if (output) return upsample<dims>(rule, self, *output);
   rule.require_rank(self, dims + 2);
-  rule.require(std::ssize(factors.items()) == dims, "expected {} scale factors, but got {}", dims, factors);
+  rule.require(std::ssize(factors.items()) == dims, "expected {} scale factors, but got {}", dims,
+               factors);
   const detail::Scalars scalars(rule.shapes());
   Sizes sizes;
   for (const Argument& factor : factors.items()) {
     const Size size = self.size(sizes.size() + 2);
-    sizes.push_back(factor.kind() == ArgumentKind::floating
-                        ? scale_size(size, factor.floating())
-                        : scalars.size(scalars.floor(scalars.multiply(detail::as_argument(size), factor))));
+    sizes.push_back(
+        factor.kind() == ArgumentKind::floating
+            ? scale_size(size, factor.floating())
+            : scalars.size(scalars.floor(scalars.multiply(detail::as_argument(size), factor))));
   }
   return upsample<dims>(rule, self, sizes);
 }
@@ -72,19 +75,23 @@ struct Resampling {
   const char* backward;
 };
 
-#define REFOLD_RESAMPLING(n, rank, flags)                                          \
-  Resampling{"(Tensor self, SymInt[" #n "] output_size, " flags ") -> Tensor",     \
-             "(Tensor grad_output, SymInt[" #n "] output_size, SymInt[" #rank "] input_size, " flags ") -> Tensor"}
+#define REFOLD_RESAMPLING(n, rank, flags)                                      \
+  Resampling{"(Tensor self, SymInt[" #n "] output_size, " flags ") -> Tensor", \
+             "(Tensor grad_output, SymInt[" #n "] output_size, SymInt[" #rank  \
+             "] input_size, " flags ") -> Tensor"}
 #define REFOLD_SCALES_2D "float? scales_h=None, float? scales_w=None"
 
 template <int64_t dims>
-void add_resampling(Registry& registry, std::initializer_list<const char*> names, Resampling signatures) {
-  const bool aligns = std::string_view(signatures.forward).find("align_corners") != std::string_view::npos;
+void add_resampling(Registry& registry, std::initializer_list<const char*> names,
+                    Resampling signatures) {
+  const bool aligns =
+      std::string_view(signatures.forward).find("align_corners") != std::string_view::npos;
   for (const std::string name : names) {
     registry.add({name.c_str()}, signatures.forward, upsample<dims>);
     registry.add({(name + "_backward").c_str()}, signatures.backward, upsample_backward);
     registry.add({(name + ".vec").c_str()},
-                 aligns ? "(Tensor input, SymInt[]? output_size, bool align_corners, float[]? scale_factors) -> Tensor"
+                 aligns ? "(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
+                          "scale_factors) -> Tensor"
                         : "(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> Tensor",
                  upsample_by<dims>);
   }
@@ -93,16 +100,27 @@ void add_resampling(Registry& registry, std::initializer_list<const char*> names
 }  // namespace
 
 void add_upsampling(Registry& registry) {
-  add_resampling<1>(registry, {"upsample_nearest1d", "_upsample_nearest_exact1d"}, REFOLD_RESAMPLING(1, 3, "float? scales=None"));
-  add_resampling<2>(registry, {"upsample_nearest2d", "_upsample_nearest_exact2d"}, REFOLD_RESAMPLING(2, 4, REFOLD_SCALES_2D));
-  add_resampling<3>(registry, {"upsample_nearest3d", "_upsample_nearest_exact3d"}, REFOLD_RESAMPLING(3, 5, "float? scales_d=None, " REFOLD_SCALES_2D));
-  add_resampling<1>(registry, {"upsample_linear1d"}, REFOLD_RESAMPLING(1, 3, "bool align_corners, float? scales=None"));
-  add_resampling<2>(registry, {"upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"},
+  add_resampling<1>(registry, {"upsample_nearest1d", "_upsample_nearest_exact1d"},
+                    REFOLD_RESAMPLING(1, 3, "float? scales=None"));
+  add_resampling<2>(registry, {"upsample_nearest2d", "_upsample_nearest_exact2d"},
+                    REFOLD_RESAMPLING(2, 4, REFOLD_SCALES_2D));
+  add_resampling<3>(registry, {"upsample_nearest3d", "_upsample_nearest_exact3d"},
+                    REFOLD_RESAMPLING(3, 5, "float? scales_d=None, " REFOLD_SCALES_2D));
+  add_resampling<1>(registry, {"upsample_linear1d"},
+                    REFOLD_RESAMPLING(1, 3, "bool align_corners, float? scales=None"));
+  add_resampling<2>(registry,
+                    {"upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bilinear2d_aa",
+                     "_upsample_bicubic2d_aa"},
                     REFOLD_RESAMPLING(2, 4, "bool align_corners, " REFOLD_SCALES_2D));
-  add_resampling<3>(registry, {"upsample_trilinear3d"}, REFOLD_RESAMPLING(3, 5, "bool align_corners, float? scales_d=None, " REFOLD_SCALES_2D));
+  add_resampling<3>(
+      registry, {"upsample_trilinear3d"},
+      REFOLD_RESAMPLING(3, 5, "bool align_corners, float? scales_d=None, " REFOLD_SCALES_2D));
   registry.add({"grid_sampler", "grid_sampler_2d", "grid_sampler_3d"},
-               "(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor", grid_sample);
-  registry.add("affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor", affine_grid);
+               "(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool "
+               "align_corners) -> Tensor",
+               grid_sample);
+  registry.add("affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor",
+               affine_grid);
 }
 
 }  // namespace refold::ops

@@ -109,7 +109,8 @@ Tensor unfold(RuleContext& rule, const Tensor& self, int64_t dim, Size size, Siz
 void rescale_strides(RuleContext& rule, Tensor& tensor, int64_t dims, int64_t ratio, bool widens) {
   const auto rescale = [&](Size& value) {
     if (widens) {
-      rule.require_equal(mod(value, ratio), 0, "the stride or offset {} is not a multiple of {}", value, ratio);
+      rule.require_equal(mod(value, ratio), 0, "the stride or offset {} is not a multiple of {}",
+                         value, ratio);
     }
     value = widens ? floor_div(value, ratio) : value * ratio;
   };
@@ -130,7 +131,9 @@ Tensor view_as_dtype(RuleContext& rule, const Tensor& self, DType dtype) {
   const int64_t ratio = std::max(from, to) / std::min(from, to);
   rescale_strides(rule, result, self.rank() - 1, ratio, to > from);
   Size& last = result.sizes.back();
-  if (to > from) rule.require_equal(mod(last, ratio), 0, "the last size of {} is not a multiple of {}", self, ratio);
+  if (to > from)
+    rule.require_equal(mod(last, ratio), 0, "the last size of {} is not a multiple of {}", self,
+                       ratio);
   last = to > from ? floor_div(last, ratio) : last * ratio;
   return result;
 }
@@ -151,7 +154,8 @@ Tensor view_as_complex(RuleContext& rule, const Tensor& self) {
                "the dtype {} has no complex form", self.dtype);
   rule.require(self.rank() > 0, "expected a tensor with dimensions");
   rule.require((self.size(-1) == 2) & (self.stride(-1) == 1),
-               "the last dimension must have size 2 and stride 1: {} with strides {}", self, self.strides);
+               "the last dimension must have size 2 and stride 1: {} with strides {}", self,
+               self.strides);
   Tensor result = select(rule, self, -1, 0);
   result.dtype = to_complex(rule, self.dtype);
   rescale_strides(rule, result, result.rank(), 2, true);
@@ -170,7 +174,8 @@ Dims wrap_dims(RuleContext& rule, List<int64_t> dims, int64_t rank) {
   Dims wrapped;
   for (const int64_t given : dims) {
     const int64_t dim = rule.wrap_dim(given, rank);
-    rule.require(std::ranges::find(wrapped, dim) == wrapped.end(), "dimension {} is repeated in {}", dim, dims);
+    rule.require(std::ranges::find(wrapped, dim) == wrapped.end(), "dimension {} is repeated in {}",
+                 dim, dims);
     wrapped.push_back(dim);
   }
   return wrapped;
@@ -199,7 +204,8 @@ Tensor transpose(RuleContext& rule, const Tensor& self, int64_t dim0, int64_t di
 }
 
 Tensor movedim(RuleContext& rule, const Tensor& self, List<int64_t> from, List<int64_t> to) {
-  rule.require(from.size() == to.size(), "the source {} and the destination {} differ in length", from, to);
+  rule.require(from.size() == to.size(), "the source {} and the destination {} differ in length",
+               from, to);
   const Dims sources = wrap_dims(rule, from, self.rank());
   const Dims targets = wrap_dims(rule, to, self.rank());
   if (self.rank() == 0) return self;
@@ -243,7 +249,8 @@ Tensor expand(RuleContext& rule, const Tensor& self, List<Size> sizes) {
     const Size target = result.sizes[d];
     if (!own.is(target) && !known(own == target) && is_one(own)) continue;
     rule.require_equal(own, target, message, self, sizes);
-    result.strides[d] = d >= added ? self.stride(d - added) : result.sizes[d + 1] * result.strides[d + 1];
+    result.strides[d] =
+        d >= added ? self.stride(d - added) : result.sizes[d + 1] * result.strides[d + 1];
   }
   for (const Size size : result.sizes) rule.require(size >= 0, message, self, sizes);
   return result;
@@ -294,31 +301,48 @@ void add_views(Registry& registry) {
   registry.add({"imag"}, plain, imaginary_part);
   registry.add({"view_as_real"}, plain, view_as_real, Also::copy);
   registry.add({"view_as_complex"}, plain, view_as_complex, Also::copy);
-  registry.add("view.dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)", view_as_dtype, Also::copy);
+  registry.add("view.dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)", view_as_dtype,
+               Also::copy);
   registry.add("permute(Tensor(a) self, int[] dims) -> Tensor(a)", permute, Also::copy);
   const char* const two_dims = "(Tensor(a) self, int dim0, int dim1) -> Tensor(a)";
   registry.add({"transpose.int"}, two_dims, transpose, Also::copy);
   registry.add_with_in_place("swapdims", "transpose_", two_dims, transpose);
-  registry.add("swapaxes(Tensor(a) self, int axis0, int axis1) -> Tensor(a)", transpose, Also::in_place);
-  registry.add({"movedim.int", "moveaxis.int"}, "(Tensor(a) self, int source, int destination) -> Tensor(a)", movedim);
-  registry.add({"movedim.intlist", "moveaxis.intlist"}, "(Tensor(a) self, int[] source, int[] destination) -> Tensor(a)", movedim);
+  registry.add("swapaxes(Tensor(a) self, int axis0, int axis1) -> Tensor(a)", transpose,
+               Also::in_place);
+  registry.add({"movedim.int", "moveaxis.int"},
+               "(Tensor(a) self, int source, int destination) -> Tensor(a)", movedim);
+  registry.add({"movedim.intlist", "moveaxis.intlist"},
+               "(Tensor(a) self, int[] source, int[] destination) -> Tensor(a)", movedim);
   registry.add("unsqueeze(Tensor(a) self, int dim) -> Tensor(a)", unsqueeze, both);
   registry.add({"squeeze"}, plain, squeeze_all, both);
   registry.add("squeeze.dim(Tensor(a) self, int dim) -> Tensor(a)", squeeze, both);
   registry.add("squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)", squeeze, both);
-  registry.add("expand(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)", expand, Also::copy);
+  registry.add("expand(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)", expand,
+               Also::copy);
   registry.add("broadcast_to(Tensor(a) self, SymInt[] size) -> Tensor(a)", expand);
-  registry.add("expand_as(Tensor(a) self, Tensor other) -> Tensor(a)",
-               [](RuleContext& rule, const Tensor& self, const Tensor& other) { return expand(rule, self, other.sizes); },
-               Traits::mixed_devices);
-  registry.add("diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)", diagonal, Also::copy);
-  registry.add("linalg_diagonal(Tensor(a) A, *, int offset=0, int dim1=-2, int dim2=-1) -> Tensor(a)", diagonal);
-  registry.add("as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor(a)", as_strided, both);
-  registry.add("_reshape_alias(Tensor(a) self, SymInt[] size, SymInt[] stride) -> Tensor(a)",
-               [](RuleContext& rule, const Tensor& self, List<Size> sizes, List<Size> strides) {
-                 return as_strided(rule, self, sizes, strides, std::nullopt);
-               }, Also::copy);
-  registry.add("unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)", unfold, Also::copy);
+  registry.add(
+      "expand_as(Tensor(a) self, Tensor other) -> Tensor(a)",
+      [](RuleContext& rule, const Tensor& self, const Tensor& other) {
+        return expand(rule, self, other.sizes);
+      },
+      Traits::mixed_devices);
+  registry.add("diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)",
+               diagonal, Also::copy);
+  registry.add(
+      "linalg_diagonal(Tensor(a) A, *, int offset=0, int dim1=-2, int dim2=-1) -> Tensor(a)",
+      diagonal);
+  registry.add(
+      "as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> "
+      "Tensor(a)",
+      as_strided, both);
+  registry.add(
+      "_reshape_alias(Tensor(a) self, SymInt[] size, SymInt[] stride) -> Tensor(a)",
+      [](RuleContext& rule, const Tensor& self, List<Size> sizes, List<Size> strides) {
+        return as_strided(rule, self, sizes, strides, std::nullopt);
+      },
+      Also::copy);
+  registry.add("unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)", unfold,
+               Also::copy);
   registry.add("atleast_1d(Tensor self) -> Tensor", at_least<1>);
   registry.add("atleast_2d(Tensor self) -> Tensor", at_least<2>);
   registry.add("atleast_3d(Tensor self) -> Tensor", at_least<3>);
@@ -327,7 +351,8 @@ void add_views(Registry& registry) {
   registry.add({"atleast_2d.Sequence"}, lists, each_at_least<2>);
   registry.add({"atleast_3d.Sequence"}, lists, each_at_least<3>);
   registry.add({"broadcast_tensors"}, lists, broadcast_tensors);
-  registry.add({"meshgrid"}, lists, [](RuleContext& rule, List<Tensor> tensors) { meshgrid(rule, tensors, "ij"); });
+  registry.add({"meshgrid"}, lists,
+               [](RuleContext& rule, List<Tensor> tensors) { meshgrid(rule, tensors, "ij"); });
   registry.add("meshgrid.indexing(Tensor[] tensors, *, str indexing) -> Tensor[]", meshgrid);
 }
 

@@ -9,7 +9,8 @@ namespace refold {
 namespace detail {
 
 Words BodyTable::encode(const Graph& graph, const BodyEntry& entry) {
-  const std::vector<Argument> values = entry.given ? entry.given->values : values_from_inputs(graph, entry.inputs);
+  const std::vector<Argument> values =
+      entry.given ? entry.given->values : values_from_inputs(graph, entry.inputs);
   Encoding encoding;
   RegionEncoder(shapes_, program_, graph, values, entry.given).whole(entry.settings, encoding);
   encoding.words.push_back(entry.group);
@@ -25,11 +26,15 @@ void BodyTable::note_use(std::string_view function, uint32_t number, bool is_new
   if (!channels::hierarchical_compile.enabled()) return;
 
   const std::string_view name = program_.graph(bodies_[number].id).name();
-  if (!is_new) return REFOLD_LOG(channels::hierarchical_compile, "{}: reused body {}", function, name);
+  if (!is_new)
+    return REFOLD_LOG(channels::hierarchical_compile, "{}: reused body {}", function, name);
   const size_t count = user.in_order.size();
-  REFOLD_LOG(channels::hierarchical_compile, "{}: installed body {}; it now has {} {}", function, name, count, count == 1 ? "body" : "bodies");
+  REFOLD_LOG(channels::hierarchical_compile, "{}: installed body {}; it now has {} {}", function,
+             name, count, count == 1 ? "body" : "bodies");
   if (const std::optional<Mismatch> why = why_new(number)) {
-    REFOLD_LOG(channels::hierarchical_compile, "{}: body {} differs from its closest earlier one: {}", function, name, to_string(*why));
+    REFOLD_LOG(channels::hierarchical_compile,
+               "{}: body {} differs from its closest earlier one: {}", function, name,
+               to_string(*why));
   }
 }
 
@@ -38,7 +43,8 @@ std::span<const uint32_t> BodyTable::bodies_of(std::string_view function) const 
   return found == functions_.end() ? std::span<const uint32_t>() : found->second.in_order;
 }
 
-std::pair<uint32_t, double> BodyTable::closest(uint32_t number, std::span<const uint32_t> candidates) const {
+std::pair<uint32_t, double> BodyTable::closest(uint32_t number,
+                                               std::span<const uint32_t> candidates) const {
   // The first few and the latest, so that a function with many bodies does not take quadratic time.
   constexpr size_t compared_at_each_end = 16;
   const std::span<const uint64_t> words = classes_.words(number);
@@ -52,7 +58,8 @@ std::pair<uint32_t, double> BodyTable::closest(uint32_t number, std::span<const 
       from_front += words[i] == other[i] ? 1 : 0;
       from_back += words[words.size() - 1 - i] == other[other.size() - 1 - i] ? 1 : 0;
     }
-    const double share = static_cast<double>(std::max(from_front, from_back)) / static_cast<double>(std::max(words.size(), other.size()));
+    const double share = static_cast<double>(std::max(from_front, from_back)) /
+                         static_cast<double>(std::max(words.size(), other.size()));
     if (share > best.second) best = {candidates[at], share};
   }
   return best;
@@ -74,19 +81,25 @@ std::optional<Mismatch> BodyTable::why_new(uint32_t number) const {
   return mismatch(closest(number, earlier).first, number);
 }
 
-std::string_view BodyTable::next_name() { return program_.keep(fmt::format("subgraph_{}", names_given_++)); }
+std::string_view BodyTable::next_name() {
+  return program_.keep(fmt::format("subgraph_{}", names_given_++));
+}
 
 }  // namespace detail
 
-SubgraphTable::SubgraphTable(const Program& program) : bodies_(std::make_unique<detail::BodyTable>(program)) {}
+SubgraphTable::SubgraphTable(const Program& program)
+    : bodies_(std::make_unique<detail::BodyTable>(program)) {}
 SubgraphTable::~SubgraphTable() = default;
 SubgraphTable::SubgraphTable(SubgraphTable&&) noexcept = default;
 SubgraphTable& SubgraphTable::operator=(SubgraphTable&&) noexcept = default;
 
-GraphId SubgraphTable::install(std::string_view function, Graph body, std::span<const Argument> inputs, SettingsId settings) {
+GraphId SubgraphTable::install(std::string_view function, Graph body,
+                               std::span<const Argument> inputs, SettingsId settings) {
   Program& program = bodies_->program();
   // A body that nests too deeply must be refused before the table has noted it.
-  static_cast<const detail::StoredGraph&>(program.subgraph(program.root_id())).store().nesting_of(body);
+  static_cast<const detail::StoredGraph&>(program.subgraph(program.root_id()))
+      .store()
+      .nesting_of(body);
   const uint32_t number = bodies_->install(function, body, {inputs, settings}, [&](uint32_t) {
     if (body.name().empty()) body.set_name(bodies_->next_name());
     return program.add_graph(std::move(body));
@@ -95,12 +108,15 @@ GraphId SubgraphTable::install(std::string_view function, Graph body, std::span<
 }
 
 size_t SubgraphTable::size() const { return bodies_->bodies().size(); }
-size_t SubgraphTable::size(std::string_view function) const { return bodies_->bodies_of(function).size(); }
+size_t SubgraphTable::size(std::string_view function) const {
+  return bodies_->bodies_of(function).size();
+}
 
 std::optional<Mismatch> SubgraphTable::why_new(GraphId body) const {
   const auto& all = bodies_->bodies();
   const auto found = std::ranges::find(all, body, &detail::BodyTable::Body::id);
-  return found == all.end() ? std::nullopt : bodies_->why_new(static_cast<uint32_t>(found - all.begin()));
+  return found == all.end() ? std::nullopt
+                            : bodies_->why_new(static_cast<uint32_t>(found - all.begin()));
 }
 
 }  // namespace refold

@@ -32,11 +32,13 @@ class BodyTable {
   /// The number of the body that equals `graph`. If there is none, `add(number)` gives its graph.
   /// It may install other bodies meanwhile, which then get later numbers.
   template <class Add>
-  uint32_t install(std::string_view function, const Graph& graph, const BodyEntry& entry, const Add& add) {
+  uint32_t install(std::string_view function, const Graph& graph, const BodyEntry& entry,
+                   const Add& add) {
     const uint32_t number = classes_.intern(encode(graph, entry));
     const bool is_new = number == bodies_.size();
     if (is_new) {
-      bodies_.push_back({{}, std::string(function), entry.settings, {entry.inputs.begin(), entry.inputs.end()}});
+      bodies_.push_back(
+          {{}, std::string(function), entry.settings, {entry.inputs.begin(), entry.inputs.end()}});
       const GraphId id = add(number);
       bodies_[number].id = id;
     }

@@ -20,7 +20,8 @@ uint32_t BodyShapes::number(const Program& program, GraphId body) {
 }
 
 std::vector<Argument> values_from_inputs(const Graph& graph, std::span<const Argument> inputs) {
-  if (inputs.size() != graph.inputs().size()) throw UsageError("a body needs one value for each of its inputs");
+  if (inputs.size() != graph.inputs().size())
+    throw UsageError("a body needs one value for each of its inputs");
   std::vector<Argument> values(graph.value_count());
   for (size_t at = 0; at < inputs.size(); ++at) values[index(graph.inputs()[at])] = inputs[at];
   return values;
@@ -34,7 +35,9 @@ RegionEncoder::RegionEncoder(BodyShapes& shapes, const Program& program, const G
   for (const Argument& value : values) {
     uint32_t storage = no_storage;
     if (value.is_tensor()) {
-      storage = storage_index_.try_emplace(storage_key(value.tensor().storage), storage_index_.size()).first->second;
+      storage =
+          storage_index_.try_emplace(storage_key(value.tensor().storage), storage_index_.size())
+              .first->second;
     }
     entries_.push_back({word_of(value), storage, {}});
   }
@@ -50,10 +53,12 @@ uint64_t RegionEncoder::word_of(const Argument& value) const {
   if (value.is_none()) return 0;
   ShapeEnv& shapes = program_.mode().shapes();
   if (!value.is_tensor()) {
-    return static_cast<uint32_t>(shapes.context().intern(value.is_symbolic_scalar() ? shapes.canonical(value) : value));
+    return static_cast<uint32_t>(
+        shapes.context().intern(value.is_symbolic_scalar() ? shapes.canonical(value) : value));
   }
   const MetaId meta = value.tensor().meta;
-  return uint64_t{1} << 32 | static_cast<uint32_t>(is_symbolic(meta) ? shapes.canonical(meta) : meta);
+  return uint64_t{1} << 32 |
+         static_cast<uint32_t>(is_symbolic(meta) ? shapes.canonical(meta) : meta);
 }
 
 void RegionEncoder::start(Encoding& out) {
@@ -90,15 +95,19 @@ void RegionEncoder::put_input(NodeId user, uint32_t position, ValueId input) {
 inline void RegionEncoder::put_operand(NodeId id, uint32_t position, Operand operand) {
   switch (operand.kind()) {
     case Operand::Kind::constant:
-      return put({FieldKind::constant, id, position, operand}, static_cast<uint32_t>(operand.constant()));
-    case Operand::Kind::list: return put({FieldKind::list, id, position, operand}, operand.length());
+      return put({FieldKind::constant, id, position, operand},
+                 static_cast<uint32_t>(operand.constant()));
+    case Operand::Kind::list:
+      return put({FieldKind::list, id, position, operand}, operand.length());
     case Operand::Kind::graph:
-      return put({FieldKind::body, id, position, operand}, shapes_.number(program_, operand.graph()));
+      return put({FieldKind::body, id, position, operand},
+                 shapes_.number(program_, operand.graph()));
     case Operand::Kind::value: break;
   }
   const Number local = entries_[index(operand.value())].local;
   const bool is_new = local.serial != serial_;
-  put({FieldKind::wiring, id, position, operand}, is_new ? 2 * out_->inputs.size() + 1 : local.number);
+  put({FieldKind::wiring, id, position, operand},
+      is_new ? 2 * out_->inputs.size() + 1 : local.number);
   if (is_new) put_input(id, position, operand.value());
 }
 
@@ -110,8 +119,10 @@ void RegionEncoder::put_facts(NodeId id) {
     put({FieldKind::result_value, id, at, node.result(at)}, entry.word);
     put({FieldKind::result_storage, id, at, node.result(at)}, local_storage(entry.storage));
   }
-  for (const StorageId written : facts_->written(id)) put({FieldKind::write, id, 0, {}}, local_storage(storage(written)));
-  put({FieldKind::effects, id, 0, {}}, static_cast<uint64_t>(facts.effects) << 1 | uint64_t{facts.changed_metadata});
+  for (const StorageId written : facts_->written(id))
+    put({FieldKind::write, id, 0, {}}, local_storage(storage(written)));
+  put({FieldKind::effects, id, 0, {}},
+      static_cast<uint64_t>(facts.effects) << 1 | uint64_t{facts.changed_metadata});
 }
 
 void RegionEncoder::put_node(NodeId id) {
@@ -122,7 +133,8 @@ void RegionEncoder::put_node(NodeId id) {
   uint32_t items_left = 0;
   for (const Operand operand : graph_.operands(node)) {
     put_operand(id, position, operand);
-    items_left = operand.kind() == Operand::Kind::list ? operand.length() : items_left - (items_left > 0 ? 1 : 0);
+    items_left = operand.kind() == Operand::Kind::list ? operand.length()
+                                                       : items_left - (items_left > 0 ? 1 : 0);
     if (items_left == 0) ++position;
   }
   put({FieldKind::result_count, id, 0, {}}, node.result_count);
@@ -140,7 +152,8 @@ void RegionEncoder::whole(SettingsId entry_settings, Encoding& out) {
   start(out);
   put({FieldKind::entry_settings, no_node, 0, {}}, static_cast<uint32_t>(entry_settings));
   put({FieldKind::input_count, no_node, 0, {}}, graph_.inputs().size());
-  for (const ValueId input : graph_.inputs()) put_input(no_node, static_cast<uint32_t>(out.inputs.size()), input);
+  for (const ValueId input : graph_.inputs())
+    put_input(no_node, static_cast<uint32_t>(out.inputs.size()), input);
   for (uint32_t node = 0; node < graph_.nodes().size(); ++node) put_node(NodeId{node});
   put({FieldKind::output_count, no_node, 0, {}}, graph_.outputs().size());
   uint32_t position = 0;

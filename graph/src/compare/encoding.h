@@ -82,7 +82,9 @@ class RegionEncoder {
   const Graph& graph() const { return graph_; }
   const GraphFacts* facts() const { return facts_; }
   /// With replaced symbols substituted.
-  Argument value(ValueId id) const { return program_.mode().shapes().canonical(values_[index(id)]); }
+  Argument value(ValueId id) const {
+    return program_.mode().shapes().canonical(values_[index(id)]);
+  }
   /// The graph's storages are numbered from zero. `no_storage` for a value that is not a tensor.
   uint32_t storage(ValueId id) const { return entries_[index(id)].storage; }
   uint32_t storage(StorageId id) const;

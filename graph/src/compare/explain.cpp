@@ -14,7 +14,9 @@ using Properties = std::vector<std::pair<std::string, std::string>>;
 std::string python_bool(bool value) { return value ? "True" : "False"; }
 
 Properties properties(const Settings& settings) {
-  const auto lower = [](std::optional<DType> dtype) { return dtype ? std::string(to_string(*dtype)) : "off"; };
+  const auto lower = [](std::optional<DType> dtype) {
+    return dtype ? std::string(to_string(*dtype)) : "off";
+  };
   return {{"grad_enabled", python_bool(settings.grad_enabled)},
           {"inference_mode", python_bool(settings.inference_mode)},
           {"autocast_cpu", lower(settings.autocast_cpu)},
@@ -30,8 +32,10 @@ Properties properties(const TensorMeta& meta, const ShapeEnv& shapes) {
                  {"device", to_string(meta.device)},
                  {"layout", std::string(to_string(meta.layout))},
                  {"rank", std::to_string(meta.sizes.size())}};
-  for (size_t d = 0; d < meta.sizes.size(); ++d) all.emplace_back(fmt::format("size {}", d), shapes.to_string(meta.sizes[d]));
-  for (size_t d = 0; d < meta.sizes.size(); ++d) all.emplace_back(fmt::format("stride {}", d), shapes.to_string(meta.strides[d]));
+  for (size_t d = 0; d < meta.sizes.size(); ++d)
+    all.emplace_back(fmt::format("size {}", d), shapes.to_string(meta.sizes[d]));
+  for (size_t d = 0; d < meta.sizes.size(); ++d)
+    all.emplace_back(fmt::format("stride {}", d), shapes.to_string(meta.strides[d]));
   all.insert(all.end(), {{"offset", shapes.to_string(meta.offset)},
                          {"requires_grad", python_bool(meta.requires_grad)},
                          {"conjugate", python_bool(meta.conjugate)},
@@ -44,7 +48,10 @@ Properties properties(const TensorMeta& meta, const ShapeEnv& shapes) {
 class FieldView {
  public:
   FieldView(const DescribedRegion& region, size_t at)
-      : region_(region), graph_(region.encoder.graph()), at_(at), field_((*region.encoding.fields)[at]) {}
+      : region_(region),
+        graph_(region.encoder.graph()),
+        at_(at),
+        field_((*region.encoding.fields)[at]) {}
 
   const Field& field() const { return field_; }
   FieldKind kind() const { return field_.kind; }
@@ -64,38 +71,47 @@ class FieldView {
   }
 
   std::string op_name() const {
-    return field_.node == no_node ? "the end of the region" : std::string(graph_.node(field_.node).op->name());
+    return field_.node == no_node ? "the end of the region"
+                                  : std::string(graph_.node(field_.node).op->name());
   }
 
   std::string argument_path() const {
     if (field_.node == no_node) return fmt::format("output {}", field_.position);
     const std::vector<Parameter>& parameters = graph_.node(field_.node).op->schema.parameters;
-    const bool is_named = field_.position < parameters.size() && !parameters[field_.position].name.empty();
-    return fmt::format("{}, argument {}", op_name(), is_named ? parameters[field_.position].name : std::to_string(field_.position));
+    const bool is_named =
+        field_.position < parameters.size() && !parameters[field_.position].name.empty();
+    return fmt::format(
+        "{}, argument {}", op_name(),
+        is_named ? parameters[field_.position].name : std::to_string(field_.position));
   }
 
   std::string operand_text() const {
     const Operand operand = field_.operand;
     switch (kind()) {
-      case FieldKind::constant: return to_string(program().context().constant(operand.constant()), shapes());
+      case FieldKind::constant:
+        return to_string(program().context().constant(operand.constant()), shapes());
       case FieldKind::list: return fmt::format("a list of {}", operand.length());
-      case FieldKind::body: return fmt::format("the body {}", program().graph(operand.graph()).name());
+      case FieldKind::body:
+        return fmt::format("the body {}", program().graph(operand.graph()).name());
       case FieldKind::wiring:
-        return fmt::format("{} ({} {})", name(operand.value()), payload() % 2 == 1 ? "input" : "result", payload() / 2);
+        return fmt::format("{} ({} {})", name(operand.value()),
+                           payload() % 2 == 1 ? "input" : "result", payload() / 2);
       default: return "absent";
     }
   }
 
   Argument value() const {
     const ValueId id = field_.operand.value();
-    if (kind() == FieldKind::input_value || region_.encoder.facts() != nullptr) return region_.encoder.value(id);
+    if (kind() == FieldKind::input_value || region_.encoder.facts() != nullptr)
+      return region_.encoder.value(id);
     return graph_.recorded(id) != nullptr ? *graph_.recorded(id) : Argument();
   }
 
   std::string storage_text() const {
     const std::vector<Field>& fields = *region_.encoding.fields;
     for (size_t earlier = 0; earlier < at_; ++earlier) {
-      const bool is_storage = fields[earlier].kind == FieldKind::input_storage || fields[earlier].kind == FieldKind::result_storage;
+      const bool is_storage = fields[earlier].kind == FieldKind::input_storage ||
+                              fields[earlier].kind == FieldKind::result_storage;
       if (is_storage && region_.encoding.words[earlier] >> 4 == payload()) {
         return "shared with " + name(fields[earlier].operand.value());
       }
@@ -107,7 +123,8 @@ class FieldView {
     if (kind() == FieldKind::write) return "writes the storage " + storage_text();
     std::string text;
     uint64_t bits = payload();
-    for (const char* effect : {"changes metadata", "random", "ordered", "opens a scope", "closes a scope", "unknown"}) {
+    for (const char* effect :
+         {"changes metadata", "random", "ordered", "opens a scope", "closes a scope", "unknown"}) {
       if ((bits & 1) != 0) text += (text.empty() ? "" : ", ") + std::string(effect);
       bits >>= 1;
     }
@@ -120,7 +137,8 @@ class FieldView {
     if (!has_own && region_.encoder.facts() != nullptr) {
       return program().context().settings(region_.encoder.facts()->node(field_.node).settings);
     }
-    return program().context().settings(SettingsId(has_own ? payload() : region_.encoding.words[0] >> 4));
+    return program().context().settings(
+        SettingsId(has_own ? payload() : region_.encoding.words[0] >> 4));
   }
 
  private:
@@ -134,12 +152,15 @@ class FieldView {
     if (field_.node != no_node || graph_.nodes().empty()) return field_.node;
     if (kind() < FieldKind::op) {
       for (const Field& use : *region_.encoding.fields) {
-        if (use.kind == FieldKind::wiring && use.operand == field_.operand && use.node != no_node) return use.node;
+        if (use.kind == FieldKind::wiring && use.operand == field_.operand && use.node != no_node)
+          return use.node;
       }
       return NodeId{0};
     }
-    const NodeId producer = field_.operand.is_value() ? graph_.producer(field_.operand.value()) : no_node;
-    return producer != no_node ? producer : NodeId{static_cast<uint32_t>(graph_.nodes().size() - 1)};
+    const NodeId producer =
+        field_.operand.is_value() ? graph_.producer(field_.operand.value()) : no_node;
+    return producer != no_node ? producer
+                               : NodeId{static_cast<uint32_t>(graph_.nodes().size() - 1)};
   }
 
   const DescribedRegion& region_;
@@ -154,7 +175,9 @@ class Difference {
 
   Mismatch explain() const {
     using enum FieldKind;
-    if (either(settings)) return by_property(MismatchKind::settings, left_.op_name() + ", ", properties(left_.settings()), properties(right_.settings()));
+    if (either(settings))
+      return by_property(MismatchKind::settings, left_.op_name() + ", ",
+                         properties(left_.settings()), properties(right_.settings()));
     if (left_.kind() == body && right_.kind() == body) return in_bodies();
     if (left_.is_operand() || right_.is_operand()) {
       const bool is_constant = left_.kind() == constant && right_.kind() == constant;
@@ -162,15 +185,19 @@ class Difference {
                   (left_.is_operand() ? left_ : right_).argument_path(), &FieldView::operand_text);
     }
     if (either(op)) return made(MismatchKind::op, "operator", &FieldView::op_name);
-    if (either(write) || either(effects)) return made(MismatchKind::effects, left_.op_name() + ", effects", &FieldView::effects_text);
+    if (either(write) || either(effects))
+      return made(MismatchKind::effects, left_.op_name() + ", effects", &FieldView::effects_text);
     switch (left_.kind()) {
-      case entry_settings: return by_property(MismatchKind::settings, "settings, ", properties(left_.settings()), properties(right_.settings()));
+      case entry_settings:
+        return by_property(MismatchKind::settings, "settings, ", properties(left_.settings()),
+                           properties(right_.settings()));
       case input_count: return counts("number of inputs");
       case result_count: return counts(left_.op_name() + ", number of results");
       case input_value:
       case result_value: return in_values();
       case input_storage:
-      case result_storage: return made(MismatchKind::aliasing, value_path() + ", storage", &FieldView::storage_text);
+      case result_storage:
+        return made(MismatchKind::aliasing, value_path() + ", storage", &FieldView::storage_text);
       default: return counts("number of outputs");
     }
   }
@@ -189,12 +216,15 @@ class Difference {
   }
 
   Mismatch counts(std::string path) const {
-    return made(MismatchKind::wiring, std::move(path), std::to_string(left_.payload()), std::to_string(right_.payload()));
+    return made(MismatchKind::wiring, std::move(path), std::to_string(left_.payload()),
+                std::to_string(right_.payload()));
   }
 
-  Mismatch by_property(MismatchKind kind, const std::string& path, const Properties& left, const Properties& right) const {
+  Mismatch by_property(MismatchKind kind, const std::string& path, const Properties& left,
+                       const Properties& right) const {
     const auto [a, b] = std::ranges::mismatch(left, right);
-    if (a == left.end() || b == right.end()) return made(kind, path + "origin", "as entered", "set again");
+    if (a == left.end() || b == right.end())
+      return made(kind, path + "origin", "as entered", "set again");
     return made(kind, path + a->first, a->second, b->second);
   }
 
@@ -207,21 +237,24 @@ class Difference {
     const Argument a = left_.value();
     const Argument b = right_.value();
     if (!a.is_tensor() || !b.is_tensor()) {
-      return made(MismatchKind::metadata, value_path() + ", value", to_string(a, left_.shapes()), to_string(b, right_.shapes()));
+      return made(MismatchKind::metadata, value_path() + ", value", to_string(a, left_.shapes()),
+                  to_string(b, right_.shapes()));
     }
     // Symbols are compared by their place among the declarations, so one side names both.
     const Context& context = left_.program().context();
     const Properties left = properties(context.meta(a.tensor().meta), left_.shapes());
     const Properties right = properties(context.meta(b.tensor().meta), right_.shapes());
     if (left != right) return by_property(MismatchKind::metadata, value_path() + ", ", left, right);
-    return made(MismatchKind::metadata, value_path() + ", order of symbols", to_string(a, left_.shapes()), to_string(b, right_.shapes()));
+    return made(MismatchKind::metadata, value_path() + ", order of symbols",
+                to_string(a, left_.shapes()), to_string(b, right_.shapes()));
   }
 
   Mismatch in_bodies() const {
     const Graph& a = left_.program().graph(left_.field().operand.graph());
     const Graph& b = right_.program().graph(right_.field().operand.graph());
     const std::vector<Argument> unknown(std::max(a.value_count(), b.value_count()));
-    std::optional<Mismatch> inner = first_mismatch({left_.program(), a, unknown}, {right_.program(), b, unknown});
+    std::optional<Mismatch> inner =
+        first_mismatch({left_.program(), a, unknown}, {right_.program(), b, unknown});
     REFOLD_CHECK(inner.has_value());
     inner->path = fmt::format("{} > {}", left_.side().node, inner->path);
     return *inner;
@@ -242,12 +275,14 @@ MismatchSide side_of(const Graph& graph, NodeId node) {
           .tag = graph.label(node).tag};
 }
 
-Mismatch explain(const DescribedRegion& left, size_t left_at, const DescribedRegion& right, size_t right_at) {
+Mismatch explain(const DescribedRegion& left, size_t left_at, const DescribedRegion& right,
+                 size_t right_at) {
   return Difference({left, left_at}, {right, right_at}).explain();
 }
 
 std::optional<Mismatch> first_mismatch(const EnteredGraph& left, const EnteredGraph& right) {
-  if (&left.program.context() != &right.program.context()) throw UsageError("only graphs of one Context can be compared");
+  if (&left.program.context() != &right.program.context())
+    throw UsageError("only graphs of one Context can be compared");
   BodyShapes shapes;
   RegionEncoder left_encoder(shapes, left.program, left.graph, left.values, left.facts);
   RegionEncoder right_encoder(shapes, right.program, right.graph, right.values, right.facts);

@@ -13,7 +13,8 @@ struct DescribedRegion {
 };
 
 /// The difference between the field `left_at` of one region and `right_at` of the other.
-Mismatch explain(const DescribedRegion& left, size_t left_at, const DescribedRegion& right, size_t right_at);
+Mismatch explain(const DescribedRegion& left, size_t left_at, const DescribedRegion& right,
+                 size_t right_at);
 
 /// A graph with what it was entered with. `facts` is for one whose results were given.
 struct EnteredGraph {

@@ -25,7 +25,8 @@ struct Confirmed {
 class Confirmer {
  public:
   /// `may_nest(body)` says whether a new body may hold a call of that one.
-  Confirmer(NodeSequence& nodes, uint32_t min_nodes, std::function<bool(GraphId)> may_nest, int64_t& budget)
+  Confirmer(NodeSequence& nodes, uint32_t min_nodes, std::function<bool(GraphId)> may_nest,
+            int64_t& budget)
       : nodes_(nodes), min_nodes_(min_nodes), may_nest_(std::move(may_nest)), budget_(budget) {}
 
   /// The families lie within the copies. Each node that is looked at is taken from the budget.

@@ -11,7 +11,8 @@ class Explanations {
  public:
   /// `cause` tells causes with one path apart, such as by their source line.
   void add_difference(const std::string& cause, const Mismatch& mismatch,
-                      std::span<const std::string> left_copies, std::span<const std::string> right_copies, uint64_t cost);
+                      std::span<const std::string> left_copies,
+                      std::span<const std::string> right_copies, uint64_t cost);
   void add_refusal(const NodeSequence& nodes, const KeptOut& kept, uint64_t cost, bool shrunk);
 
   /// Words them, orders them by cost and logs them.
@@ -29,6 +30,7 @@ class Explanations {
 std::string copy_label(const Graph& graph, uint32_t begin, uint32_t length);
 
 /// Explains what `plan` leaves unshared among the runs of `nodes` that have the same operators.
-void explain_plan(NodeSequence& nodes, const Confirmed& plan, uint32_t min_nodes, Explanations& out);
+void explain_plan(NodeSequence& nodes, const Confirmed& plan, uint32_t min_nodes,
+                  Explanations& out);
 
 }  // namespace refold::detail

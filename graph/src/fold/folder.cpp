@@ -32,7 +32,8 @@ struct Place {
 bool is_call(const Node& node) { return node.op->higher_order == HigherOrder::invoke_subgraph; }
 
 bool has_bodies(const Graph& graph) {
-  return std::ranges::any_of(graph.nodes(), [](const Node& node) { return node.op->higher_order != HigherOrder::no; });
+  return std::ranges::any_of(
+      graph.nodes(), [](const Node& node) { return node.op->higher_order != HigherOrder::no; });
 }
 
 class Folder {
@@ -44,7 +45,8 @@ class Folder {
 
   FoldedWithIds run(const GraphFacts& facts) && {
     Program folded = program_;
-    if (std::optional<OwnedGraph> root = fold_graph({program_.root(), facts}, {program_.settings(), 0, 0, !options_.marked_only})) {
+    if (std::optional<OwnedGraph> root = fold_graph(
+            {program_.root(), facts}, {program_.settings(), 0, 0, !options_.marked_only})) {
       root->graph.set_name(program_.root().name());
       folded.set_root(folded.add_graph(std::move(root->graph)));
     }
@@ -70,11 +72,13 @@ class Folder {
   }
 
   // `current` is what has become of `original` so far, if anything.
-  std::optional<OwnedGraph> search(const KnownGraph& original, std::optional<OwnedGraph> current, const Place& place) {
+  std::optional<OwnedGraph> search(const KnownGraph& original, std::optional<OwnedGraph> current,
+                                   const Place& place) {
     if (!place.is_searched || place.depth >= options_.max_depth) return current;
-    const PlanOptions plan_options{options_.min_nodes,
-                                   [&](GraphId body) { return place.depth + 1 + height(body) <= options_.max_depth; },
-                                   place.depth + 1 < options_.max_depth};
+    const PlanOptions plan_options{
+        options_.min_nodes,
+        [&](GraphId body) { return place.depth + 1 + height(body) <= options_.max_depth; },
+        place.depth + 1 < options_.max_depth};
     for (bool is_first = true;; is_first = false) {
       const KnownGraph known = current ? current->known() : original;
       if (known.graph.nodes().size() / 2 < options_.min_nodes) return current;
@@ -83,7 +87,8 @@ class Folder {
       Confirmed plan = plan_regions(nodes, plan_options);
       if (place.depth > 0 && leaves_only_calls(known.graph, plan)) plan.families.clear();
       report_progress("explaining", is_first ? 0.6 : 0.9, place);
-      if (is_first && place.is_explained) explain_plan(nodes, plan, options_.min_nodes, explanations_);
+      if (is_first && place.is_explained)
+        explain_plan(nodes, plan, options_.min_nodes, explanations_);
       if (plan.families.empty()) return current;
       OwnedGraph rewritten = rewrite(nodes, plan.families, place);
       current = std::move(rewritten);
@@ -91,7 +96,8 @@ class Folder {
   }
 
   static bool leaves_only_calls(const Graph& graph, const Confirmed& plan) {
-    auto others = static_cast<int64_t>(graph.nodes().size()) - std::ranges::count_if(graph.nodes(), is_call);
+    auto others =
+        static_cast<int64_t>(graph.nodes().size()) - std::ranges::count_if(graph.nodes(), is_call);
     for (const Copies& family : plan.families) {
       const auto own = graph.nodes().subspan(family.starts[0], family.length);
       others -= (family.length - std::ranges::count_if(own, is_call)) * std::ssize(family.starts);
@@ -105,7 +111,8 @@ class Folder {
     const Graph& graph = program_.graph(body);
     for (const Node& node : is_new ? graph.nodes() : std::span<const Node>()) {
       for (const Operand operand : graph.operands(node)) {
-        if (operand.kind() == Operand::Kind::graph) entry->second = std::max(entry->second, height(operand.graph(), is_call(node)));
+        if (operand.kind() == Operand::Kind::graph)
+          entry->second = std::max(entry->second, height(operand.graph(), is_call(node)));
       }
     }
     return entry->second + (is_called ? 1 : 0);
@@ -114,14 +121,17 @@ class Folder {
   // The arguments that a higher-order node's bodies are entered with.
   std::vector<Argument> body_inputs(const KnownGraph& known, const Node& node) const {
     const std::span<const Operand> operands = known.graph.operands(node);
-    const auto last_body = std::ranges::find(operands.rbegin(), operands.rend(), Operand::Kind::graph, &Operand::kind);
-    const bool takes_lists = node.op->higher_order == HigherOrder::cond || node.op->higher_order == HigherOrder::while_loop;
+    const auto last_body =
+        std::ranges::find(operands.rbegin(), operands.rend(), Operand::Kind::graph, &Operand::kind);
+    const bool takes_lists = node.op->higher_order == HigherOrder::cond ||
+                             node.op->higher_order == HigherOrder::while_loop;
     std::vector<Argument> inputs;
     for (const Operand operand : std::span(last_body.base(), operands.end())) {
       if (operand.is_value()) inputs.push_back(known.facts.value(operand.value()));
       if (operand.kind() != Operand::Kind::constant) continue;
       const Argument constant = program_.context().constant(operand.constant());
-      const std::span<const Argument> items = takes_lists && constant.is_list() ? constant.items() : std::span(&constant, 1);
+      const std::span<const Argument> items =
+          takes_lists && constant.is_list() ? constant.items() : std::span(&constant, 1);
       inputs.insert(inputs.end(), items.begin(), items.end());
     }
     return inputs;
@@ -133,22 +143,27 @@ class Folder {
     std::vector<Argument> leading;
     for (const Operand operand : known.graph.operands(node)) {
       if (operand.kind() == Operand::Kind::graph) break;
-      leading.push_back(operand.kind() == Operand::Kind::constant ? context.constant(operand.constant())
-                        : operand.is_value() ? known.facts.value(operand.value()) : Argument());
+      leading.push_back(operand.kind() == Operand::Kind::constant
+                            ? context.constant(operand.constant())
+                        : operand.is_value() ? known.facts.value(operand.value())
+                                             : Argument());
     }
-    return context.intern(settings_in_body(*node.op, leading, context.settings(known.facts.node(id).settings)));
+    return context.intern(
+        settings_in_body(*node.op, leading, context.settings(known.facts.node(id).settings)));
   }
 
   // Propagates through a body that the program came with, and folds it.
   GraphId fold_given_body(GraphId id, std::span<const Argument> inputs, const Place& place) {
     const Graph& graph = program_.graph(id);
-    const bool may_hold_repeats = place.is_searched && place.depth < options_.max_depth && graph.nodes().size() / 2 >= options_.min_nodes;
+    const bool may_hold_repeats = place.is_searched && place.depth < options_.max_depth &&
+                                  graph.nodes().size() / 2 >= options_.min_nodes;
     if (!may_hold_repeats && !has_bodies(graph)) return id;
     const SettingsScope settings(program_.mode(), place.settings);
     const ShapeEnv::Checkpoint before = program_.mode().shapes().checkpoint();
     const GraphFacts facts = propagate(program_, id, inputs);
     std::optional<OwnedGraph> folded = fold_graph({graph, facts}, place);
-    if (program_.mode().shapes().checkpoint() != before) program_.mode().shapes().forget_asserts_since(before);
+    if (program_.mode().shapes().checkpoint() != before)
+      program_.mode().shapes().forget_asserts_since(before);
     if (!folded) return id;
     folded->graph.set_name(graph.name());
     return table_.program().add_graph(std::move(folded->graph));
@@ -160,14 +175,18 @@ class Folder {
     const std::vector<Argument> inputs = body_inputs(known, node);
     const SettingsId settings = known.facts.node(call).settings;
     const bool has_line = node.location != nullptr && !node.location->source.empty();
-    const std::string function = has_line ? fmt::format("region at {}", node.location->source) : "region";
-    const uint32_t number = table_.install(function, program_.graph(given), {inputs, settings, group_of(parent)}, [&](uint32_t) {
-      return distinctly_named(fold_given_body(given, inputs, {settings, parent.depth + 1, ++places_, parent.is_searched, false}));
-    });
+    const std::string function =
+        has_line ? fmt::format("region at {}", node.location->source) : "region";
+    const uint32_t number = table_.install(
+        function, program_.graph(given), {inputs, settings, group_of(parent)}, [&](uint32_t) {
+          return distinctly_named(fold_given_body(
+              given, inputs, {settings, parent.depth + 1, ++places_, parent.is_searched, false}));
+        });
     const GraphId body = table_.bodies()[number].id;
     marked_.insert(body);
     const bool has_module = node.location != nullptr && !node.location->module.empty();
-    marked_calls_[number].emplace_back(has_module ? node.location->module : known.graph.display_name(call));
+    marked_calls_[number].emplace_back(has_module ? node.location->module
+                                                  : known.graph.display_name(call));
     return body;
   }
 
@@ -196,10 +215,13 @@ class Folder {
       bool has_changed = false;
       for (const Operand operand : known.graph.operands(node)) {
         if (operand.kind() != Operand::Kind::graph) continue;
-        const bool is_scope = node.op->higher_order == HigherOrder::set_grad_enabled || node.op->higher_order == HigherOrder::autocast;
-        bodies.push_back(is_call(node) ? install_marked(known, id, place)
-                                       : fold_given_body(operand.graph(), body_inputs(known, node),
-                                                         {body_settings(known, id), place.depth, ++places_, place.is_searched && is_scope, place.is_explained}));
+        const bool is_scope = node.op->higher_order == HigherOrder::set_grad_enabled ||
+                              node.op->higher_order == HigherOrder::autocast;
+        bodies.push_back(
+            is_call(node) ? install_marked(known, id, place)
+                          : fold_given_body(operand.graph(), body_inputs(known, node),
+                                            {body_settings(known, id), place.depth, ++places_,
+                                             place.is_searched && is_scope, place.is_explained}));
         has_changed = has_changed || bodies.back() != operand.graph();
       }
       if (has_changed) replaced[at] = std::move(bodies);
@@ -210,7 +232,8 @@ class Folder {
     for (const ValueId input : known.graph.inputs()) copy.add_input(input, true);
     for (uint32_t at = 0; at < known.graph.nodes().size(); ++at) {
       const auto found = replaced.find(at);
-      copy.add_node(NodeId{at}, found == replaced.end() ? std::span<const GraphId>() : found->second);
+      copy.add_node(NodeId{at},
+                    found == replaced.end() ? std::span<const GraphId>() : found->second);
     }
     return std::move(copy).finish(known.graph.outputs());
   }
@@ -240,15 +263,18 @@ class Folder {
     OwnedGraph body = std::move(copy).finish(std::vector<Operand>(outputs.begin(), outputs.end()));
 
     const std::string function = "repeat from " + copy_label(nodes.graph, begin, family.length);
-    const BodyEntry entry{inputs, parent.settings, group_of(parent), facts_are_given_ ? &body.facts : nullptr};
+    const BodyEntry entry{inputs, parent.settings, group_of(parent),
+                          facts_are_given_ ? &body.facts : nullptr};
     const uint32_t number = table_.install(function, body.graph, entry, [&](uint32_t) {
       const std::string_view name = new_name();
-      std::optional<OwnedGraph> folded = search(body.known(), std::nullopt, {parent.settings, parent.depth + 1, ++places_, true, false});
+      std::optional<OwnedGraph> folded = search(
+          body.known(), std::nullopt, {parent.settings, parent.depth + 1, ++places_, true, false});
       Graph& graph = folded ? folded->graph : body.graph;
       graph.set_name(name);
       return table_.program().add_graph(std::move(graph));
     });
-    for (size_t call = 1; call < family.starts.size(); ++call) table_.note_use(function, number, false);
+    for (size_t call = 1; call < family.starts.size(); ++call)
+      table_.note_use(function, number, false);
     return table_.bodies()[number].id;
   }
 
@@ -259,7 +285,8 @@ class Folder {
     std::vector<std::pair<uint32_t, size_t>> calls;
     for (const Copies& family : families) {
       for (const uint32_t start : family.starts) calls.emplace_back(start, bodies.size());
-      bodies.push_back(install_found(nodes, family, outputs.emplace_back(nodes.outputs(family)), renumbered, place));
+      bodies.push_back(install_found(nodes, family, outputs.emplace_back(nodes.outputs(family)),
+                                     renumbered, place));
     }
     std::ranges::sort(calls);
 
@@ -272,11 +299,16 @@ class Folder {
       next = start + families[number].length;
       nodes.encoder.interval(start, next, encoding);
       std::vector<ValueId> results = outputs[number];
-      for (ValueId& result : results) result = nodes.counterpart(result, families[number].starts[0], start);
-      Location location = nodes.graph.nodes()[start].location != nullptr ? *nodes.graph.nodes()[start].location : Location();
+      for (ValueId& result : results)
+        result = nodes.counterpart(result, families[number].starts[0], start);
+      Location location = nodes.graph.nodes()[start].location != nullptr
+                              ? *nodes.graph.nodes()[start].location
+                              : Location();
       location.module = main_module(nodes.graph, start, next);
       Program& store = table_.program();
-      const Graph::NewNode labelled{.label = {store.keep(fmt::format("call_{}", calls_made_++))}, .location = store.keep(location), .settings = place.settings};
+      const Graph::NewNode labelled{.label = {store.keep(fmt::format("call_{}", calls_made_++))},
+                                    .location = store.keep(location),
+                                    .settings = place.settings};
       copy.add_call(bodies[number], encoding.inputs, results, labelled, start, next);
     }
     while (next < nodes.size()) copy.add_node(NodeId{next++});
@@ -287,15 +319,19 @@ class Folder {
   void explain_marked_bodies() {
     std::vector<uint32_t> order;
     for (const auto& [number, calls] : marked_calls_) order.push_back(number);
-    std::ranges::stable_sort(order, std::greater(), [&](uint32_t number) { return marked_calls_[number].size(); });
+    std::ranges::stable_sort(order, std::greater(),
+                             [&](uint32_t number) { return marked_calls_[number].size(); });
     for (size_t at = 1; at < order.size(); ++at) {
       const auto [closest, share] = table_.closest(order[at], std::span(order).first(at));
       const BodyTable::Body& body = table_.bodies()[order[at]];
-      const bool has_one_line = body.function != "region" && body.function == table_.bodies()[closest].function;
-      const std::optional<Mismatch> mismatch = share >= 0.5 || has_one_line ? table_.mismatch(closest, order[at]) : std::nullopt;
+      const bool has_one_line =
+          body.function != "region" && body.function == table_.bodies()[closest].function;
+      const std::optional<Mismatch> mismatch =
+          share >= 0.5 || has_one_line ? table_.mismatch(closest, order[at]) : std::nullopt;
       if (!mismatch) continue;
-      explanations_.add_difference(fmt::format("{} {}", mismatch->path, mismatch->left.source), *mismatch, marked_calls_[closest],
-                                   marked_calls_[order[at]], program_.graph(body.id).nodes().size());
+      explanations_.add_difference(fmt::format("{} {}", mismatch->path, mismatch->left.source),
+                                   *mismatch, marked_calls_[closest], marked_calls_[order[at]],
+                                   program_.graph(body.id).nodes().size());
     }
   }
 
@@ -316,9 +352,12 @@ class Folder {
 
 }  // namespace
 
-FoldedWithIds fold_program(const Program& program, const GraphFacts& facts, const FoldOptions& options, bool facts_are_given) {
-  if (options.min_nodes == 0 || options.max_depth == 0) throw UsageError("min_nodes and max_depth must be at least 1");
-  if (facts.nodes.size() != program.root().nodes().size() || facts.values.size() != program.root().value_count()) {
+FoldedWithIds fold_program(const Program& program, const GraphFacts& facts,
+                           const FoldOptions& options, bool facts_are_given) {
+  if (options.min_nodes == 0 || options.max_depth == 0)
+    throw UsageError("min_nodes and max_depth must be at least 1");
+  if (facts.nodes.size() != program.root().nodes().size() ||
+      facts.values.size() != program.root().value_count()) {
     throw UsageError("the facts are not those of this program's root");
   }
   const auto trace_graph = [&](std::string_view name, const Program& shown) {
@@ -338,8 +377,12 @@ Folded fold(const Program& program, const GraphFacts& facts, const FoldOptions& 
   return detail::fold_program(program, facts, options, false).folded;
 }
 
-Folded fold(const Program& program, const FoldOptions& options) { return fold(program, propagate(program), options); }
+Folded fold(const Program& program, const FoldOptions& options) {
+  return fold(program, propagate(program), options);
+}
 
-Analysis analyze(const Program& program, const FoldOptions& options) { return fold(program, options).analysis; }
+Analysis analyze(const Program& program, const FoldOptions& options) {
+  return fold(program, options).analysis;
+}
 
 }  // namespace refold

@@ -26,17 +26,20 @@ void GraphCopy::add_node(NodeId id, std::span<const GraphId> bodies) {
     define(node.result(at), copy_.graph.add_result(source_.graph.label(node.result(at))), true);
   }
   std::vector<StorageId>& writes = copy_.facts.writes;
-  copy_.facts.nodes.emplace_back(source_.facts.node(id)).first_write = static_cast<uint32_t>(writes.size());
+  copy_.facts.nodes.emplace_back(source_.facts.node(id)).first_write =
+      static_cast<uint32_t>(writes.size());
   std::ranges::copy(source_.facts.written(id), std::back_inserter(writes));
 }
 
-void GraphCopy::add_call(GraphId body, std::span<const ValueId> operands, std::span<const ValueId> results,
-                         const Graph::NewNode& labelled, uint32_t begin, uint32_t end) {
+void GraphCopy::add_call(GraphId body, std::span<const ValueId> operands,
+                         std::span<const ValueId> results, const Graph::NewNode& labelled,
+                         uint32_t begin, uint32_t end) {
   static const OpId invoke_subgraph = get_operator("higher_order.invoke_subgraph");
   operands_.assign(1, body);
   for (const ValueId operand : operands) operands_.push_back(translated(operand));
   copy_.graph.add_node({invoke_subgraph, operands_, labelled.label, labelled.location});
-  for (const ValueId result : results) define(result, copy_.graph.add_result(source_.graph.label(result)), false);
+  for (const ValueId result : results)
+    define(result, copy_.graph.add_result(source_.graph.label(result)), false);
   BodyEffects effects;
   for (uint32_t at = begin; at < end; ++at) effects.add(source_.facts.nodes[at].effects);
   copy_.facts.nodes.push_back({.settings = *labelled.settings, .effects = effects.total()});
@@ -44,7 +47,8 @@ void GraphCopy::add_call(GraphId body, std::span<const ValueId> operands, std::s
 
 OwnedGraph GraphCopy::finish(std::span<const Operand> outputs) && {
   std::vector<Operand> own(outputs.size());
-  std::ranges::transform(outputs, own.begin(), [this](Operand output) { return translated(output); });
+  std::ranges::transform(outputs, own.begin(),
+                         [this](Operand output) { return translated(output); });
   copy_.graph.set_outputs(std::move(own));
   return std::move(copy_);
 }

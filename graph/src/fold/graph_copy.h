@@ -15,7 +15,8 @@ struct OwnedGraph {
 class GraphCopy {
  public:
   /// `renumbered` has room for each value of the source, and may be shared by copies made in turn.
-  GraphCopy(const KnownGraph& source, std::vector<ValueId>& renumbered) : source_(source), renumbered_(renumbered) {}
+  GraphCopy(const KnownGraph& source, std::vector<ValueId>& renumbered)
+      : source_(source), renumbered_(renumbered) {}
 
   /// Only an input that stays one keeps its example.
   void add_input(ValueId value, bool keeps_record);

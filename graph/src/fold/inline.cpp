@@ -11,22 +11,27 @@
 namespace refold {
 namespace {
 
-bool is_invocation(const Node& node) { return node.op->higher_order == HigherOrder::invoke_subgraph; }
+bool is_invocation(const Node& node) {
+  return node.op->higher_order == HigherOrder::invoke_subgraph;
+}
 
 /// Builds one graph without calls.
 class Expansion {
  public:
   /// `expanded` has the graphs that the other higher-order nodes now take.
-  Expansion(Program& program, const std::map<GraphId, GraphId>& expanded) : program_(program), expanded_(expanded) {}
+  Expansion(Program& program, const std::map<GraphId, GraphId>& expanded)
+      : program_(program), expanded_(expanded) {}
 
   Graph run(const Graph& source) && {
     out_.set_name(source.name());
     // The graph's own names are known outside it, so they stay.
-    for (uint32_t value = 0; value < source.value_count(); ++value) suffixes_.emplace(source.label(ValueId{value}).name, 0);
+    for (uint32_t value = 0; value < source.value_count(); ++value)
+      suffixes_.emplace(source.label(ValueId{value}).name, 0);
     std::vector<Operand> inputs;
     for (const ValueId input : source.inputs()) {
       inputs.emplace_back(out_.add_input(source.label(input)));
-      if (const Argument* example = source.recorded(input)) out_.record(inputs.back().value(), *example);
+      if (const Argument* example = source.recorded(input))
+        out_.record(inputs.back().value(), *example);
     }
     out_.set_outputs(append(source, inputs, {}, nullptr, std::nullopt));
     return std::move(out_);
@@ -43,18 +48,24 @@ class Expansion {
     return label;
   }
 
-  // `given` has the labels of the results that stand for a caller's values. `call` is null at the top.
-  std::vector<Operand> append(const Graph& graph, std::span<const Operand> inputs, const Labels& given,
-                              const Node* call, std::optional<SettingsId> settings) {
+  // `given` has the labels of the results that stand for a caller's values. `call` is null at the
+  // top.
+  std::vector<Operand> append(const Graph& graph, std::span<const Operand> inputs,
+                              const Labels& given, const Node* call,
+                              std::optional<SettingsId> settings) {
     std::vector<Operand> values(graph.value_count());
     for (size_t at = 0; at < inputs.size(); ++at) values[index(graph.inputs()[at])] = inputs[at];
     const auto translate = [&](Operand operand) {
       if (operand.is_value()) return values[index(operand.value())];
-      return operand.kind() == Operand::Kind::graph && expanded_.contains(operand.graph()) ? Operand(expanded_.at(operand.graph())) : operand;
+      return operand.kind() == Operand::Kind::graph && expanded_.contains(operand.graph())
+                 ? Operand(expanded_.at(operand.graph()))
+                 : operand;
     };
     const auto label_of = [&](ValueId value) {
       const auto found = given.find(value);
-      return found != given.end() ? found->second : call == nullptr ? graph.label(value) : fresh(graph.label(value));
+      return found != given.end() ? found->second
+             : call == nullptr    ? graph.label(value)
+                                  : fresh(graph.label(value));
     };
     for (uint32_t at = 0; at < graph.nodes().size(); ++at) {
       const Node& node = graph.nodes()[at];
@@ -62,13 +73,16 @@ class Expansion {
       const std::optional<SettingsId> own_settings = node.settings ? node.settings : settings;
       if (is_invocation(node)) {
         const Graph& body = program_.graph(graph.operands(node)[0].graph());
-        const uint32_t count = std::min(node.result_count, static_cast<uint32_t>(body.outputs().size()));
+        const uint32_t count =
+            std::min(node.result_count, static_cast<uint32_t>(body.outputs().size()));
         Labels labels;
         for (uint32_t result = 0; result < count; ++result) {
           const Operand output = body.outputs()[result];
-          if (output.is_value() && !graph.label(node.result(result)).name.empty()) labels.emplace(output.value(), label_of(node.result(result)));
+          if (output.is_value() && !graph.label(node.result(result)).name.empty())
+            labels.emplace(output.value(), label_of(node.result(result)));
         }
-        const std::vector<Operand> results = append(body, std::span(operands).subspan(1), labels, &node, own_settings);
+        const std::vector<Operand> results =
+            append(body, std::span(operands).subspan(1), labels, &node, own_settings);
         std::copy_n(results.begin(), count, values.begin() + node.first_result);
         continue;
       }
@@ -76,7 +90,8 @@ class Expansion {
       for (uint32_t result = 0; result < node.result_count; ++result) {
         const ValueId copy = out_.add_result(label_of(node.result(result)));
         values[index(node.result(result))] = copy;
-        if (const Argument* record = graph.recorded(node.result(result))) out_.record(copy, *record);
+        if (const Argument* record = graph.recorded(node.result(result)))
+          out_.record(copy, *record);
       }
     }
     return translated(graph.outputs(), translate);
@@ -118,14 +133,17 @@ Program inline_calls(const Program& program) {
         stays_a_graph[operand.graph()] |= !is_invocation(node);
       }
     }
-    if (size > limits::max_nodes) detail::throw_past_limit("the number of nodes after inlining", limits::max_nodes, "max_nodes");
+    if (size > limits::max_nodes)
+      detail::throw_past_limit("the number of nodes after inlining", limits::max_nodes,
+                               "max_nodes");
     sizes[id] = size;
   }
   Program inlined = program;
   std::map<GraphId, GraphId> expanded;
   for (const GraphId id : graphs) {
     if (!stays_a_graph[id]) continue;
-    const GraphId without_calls = inlined.add_graph(Expansion(inlined, expanded).run(program.graph(id)));
+    const GraphId without_calls =
+        inlined.add_graph(Expansion(inlined, expanded).run(program.graph(id)));
     expanded[id] = without_calls;
   }
   inlined.set_root(expanded.at(program.root_id()));

@@ -5,7 +5,9 @@
 namespace refold::detail {
 
 NodeSequence::NodeSequence(BodyShapes& shapes, const Program& program, const KnownGraph& known)
-    : graph(known.graph), facts(known.facts), encoder(shapes, program, graph, facts.values, &facts) {
+    : graph(known.graph),
+      facts(known.facts),
+      encoder(shapes, program, graph, facts.values, &facts) {
   find_scopes();
   find_tokens();
   find_lifetimes();
@@ -14,7 +16,9 @@ NodeSequence::NodeSequence(BodyShapes& shapes, const Program& program, const Kno
 
 void NodeSequence::find_scopes() {
   constexpr Effects scoping = Effects::opens_scope | Effects::closes_scope;
-  if (std::ranges::none_of(facts.nodes, [](const NodeFacts& node) { return has(node.effects, scoping); })) return;
+  if (std::ranges::none_of(facts.nodes,
+                           [](const NodeFacts& node) { return has(node.effects, scoping); }))
+    return;
   scope.push_back(0);
   for (const NodeFacts& node : facts.nodes) {
     const uint32_t current = scope.back();
@@ -22,8 +26,11 @@ void NodeSequence::find_scopes() {
     if (has(node.effects, Effects::opens_scope)) {
       scope.push_back(cut);
     } else if (has(node.effects, Effects::closes_scope)) {
-      // A scope that was opened before the graph: what follows is in another state, as in a new one.
-      scope.push_back(current != 0 && has(facts.nodes[current - 1].effects, Effects::opens_scope) ? scope[current - 1] : cut);
+      // A scope that was opened before the graph: what follows is in another state, as in a new
+      // one.
+      scope.push_back(current != 0 && has(facts.nodes[current - 1].effects, Effects::opens_scope)
+                          ? scope[current - 1]
+                          : cut);
     } else {
       scope.push_back(current);
     }
@@ -52,7 +59,8 @@ void NodeSequence::find_tokens() {
 void NodeSequence::find_lifetimes() {
   used_until.assign(graph.value_count(), 0);
   for (uint32_t at = 0; at <= size(); ++at) {
-    for (const Operand operand : at < size() ? graph.operands(graph.nodes()[at]) : graph.outputs()) {
+    for (const Operand operand :
+         at < size() ? graph.operands(graph.nodes()[at]) : graph.outputs()) {
       if (operand.is_value()) used_until[index(operand.value())] = at + 1;
     }
   }
@@ -76,7 +84,8 @@ void NodeSequence::find_metadata_changes() {
   changed_at.assign(graph.value_count(), UINT32_MAX);
   std::vector<uint32_t> next_change(encoder.storage_count(), UINT32_MAX);
   const auto note = [&](ValueId value) {
-    if (encoder.storage(value) != RegionEncoder::no_storage) changed_at[index(value)] = next_change[encoder.storage(value)];
+    if (encoder.storage(value) != RegionEncoder::no_storage)
+      changed_at[index(value)] = next_change[encoder.storage(value)];
   };
   for (uint32_t at = size(); at-- > 0;) {
     const Node& node = graph.nodes()[at];
@@ -92,7 +101,8 @@ void NodeSequence::find_metadata_changes() {
 
 ValueId NodeSequence::counterpart(ValueId value, uint32_t first, uint32_t start) const {
   const uint32_t producer = index(graph.producer(value));
-  return graph.nodes()[producer - first + start].result(index(value) - graph.nodes()[producer].first_result);
+  return graph.nodes()[producer - first + start].result(index(value) -
+                                                        graph.nodes()[producer].first_result);
 }
 
 std::vector<ValueId> NodeSequence::outputs(const Copies& copies) const {
@@ -102,7 +112,8 @@ std::vector<ValueId> NodeSequence::outputs(const Copies& copies) const {
     for (uint32_t at = start; at < end; ++at) {
       const Node& node = graph.nodes()[at];
       for (uint32_t result = 0; result < node.result_count; ++result) {
-        if (is_used_from(node.result(result), end)) needed.push_back(counterpart(node.result(result), start, copies.starts[0]));
+        if (is_used_from(node.result(result), end))
+          needed.push_back(counterpart(node.result(result), start, copies.starts[0]));
       }
     }
   }

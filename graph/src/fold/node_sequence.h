@@ -44,7 +44,8 @@ struct NodeSequence {
   std::vector<uint32_t> changed_at;
   /// By cut, how many results are live across it.
   std::vector<uint32_t> crossing;
-  /// By cut, the cut just after the node that opened the innermost scope, or 0. Empty without scopes.
+  /// By cut, the cut just after the node that opened the innermost scope, or 0. Empty without
+  /// scopes.
   std::vector<uint32_t> scope;
   /// How many nodes call each body.
   std::map<GraphId, uint32_t> calls;

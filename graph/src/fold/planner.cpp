@@ -16,15 +16,20 @@ constexpr int max_rounds = 12;
 class Planner {
  public:
   Planner(NodeSequence& nodes, const PlanOptions& options)
-      : nodes_(nodes), options_(options), budget_(12 * int64_t{nodes.size()} + 400'000),
-        confirmer_(nodes, options.min_nodes, options.may_nest, budget_), owner_(nodes.size(), free_node) {}
+      : nodes_(nodes),
+        options_(options),
+        budget_(12 * int64_t{nodes.size()} + 400'000),
+        confirmer_(nodes, options.min_nodes, options.may_nest, budget_),
+        owner_(nodes.size(), free_node) {}
 
   Confirmed plan() && {
     for (int round = 0; round < max_rounds && improve(round == 0);) ++round;
     std::erase_if(plan_.families, [](const Copies& family) { return family.starts.empty(); });
     std::ranges::sort(plan_.families, {}, [](const Copies& family) { return family.starts[0]; });
     std::erase_if(plan_.kept_out, [&](const KeptOut& kept) {
-      return std::ranges::none_of(kept.repeat.starts, [&](uint32_t start) { return owner_[start + kept.offset] == free_node; });
+      return std::ranges::none_of(kept.repeat.starts, [&](uint32_t start) {
+        return owner_[start + kept.offset] == free_node;
+      });
     });
     return std::move(plan_);
   }
@@ -103,7 +108,8 @@ class Planner {
     for (const Copies& piece : pieces) confirmed.add(confirmer_.confirm(piece));
     if (notes_refusals) std::ranges::move(confirmed.kept_out, std::back_inserter(plan_.kept_out));
     if (confirmed.saving() <= to_beat) return false;
-    for (const auto& [number, offsets] : offsets_by_family) assign(std::exchange(plan_.families[number], {}), free_node);
+    for (const auto& [number, offsets] : offsets_by_family)
+      assign(std::exchange(plan_.families[number], {}), free_node);
     for (Copies& family : confirmed.families) {
       assign(family, static_cast<uint32_t>(plan_.families.size()));
       plan_.families.push_back(std::move(family));
@@ -140,7 +146,8 @@ void align_to_fewest_crossings(const NodeSequence& nodes, Repeat& repeat) {
     for (size_t copy = 0; copy < repeat.starts.size(); copy += step) {
       const uint32_t begin = repeat.starts[copy] + shift;
       const uint32_t end = begin + repeat.length;
-      const bool splits_scope = !nodes.scope.empty() && (nodes.scope[begin] != 0 || nodes.scope[end] != 0);
+      const bool splits_scope =
+          !nodes.scope.empty() && (nodes.scope[begin] != 0 || nodes.scope[end] != 0);
       crossings += nodes.crossing[begin] + nodes.crossing[end] + (splits_scope ? 2 : 0);
     }
     best = std::min(best, {crossings, shift});
@@ -149,6 +156,8 @@ void align_to_fewest_crossings(const NodeSequence& nodes, Repeat& repeat) {
   repeat.slack = 0;
 }
 
-Confirmed plan_regions(NodeSequence& nodes, const PlanOptions& options) { return Planner(nodes, options).plan(); }
+Confirmed plan_regions(NodeSequence& nodes, const PlanOptions& options) {
+  return Planner(nodes, options).plan();
+}
 
 }  // namespace refold::detail

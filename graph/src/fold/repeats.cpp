@@ -1,6 +1,7 @@
 // Each range of the suffix array whose suffixes share a prefix is a candidate. Neighbours in that
-// range that are `p` apart in the text mark a run of period `p`, and a copy is then one period long.
-// Candidates are scored from that alone, and their copies are listed only when they reach the top.
+// range that are `p` apart in the text mark a run of period `p`, and a copy is then one period
+// long. Candidates are scored from that alone, and their copies are listed only when they reach the
+// top.
 #include "fold/repeats.h"
 
 #include <algorithm>
@@ -20,7 +21,8 @@ RepeatFinder::RepeatFinder(std::span<const uint32_t> tokens, std::span<const uin
   }
   std::vector<uint32_t> text;
   for (size_t begin = 0, end = 0; begin < tokens.size(); begin = end + 1) {
-    for (end = begin; end < tokens.size() && tokens[end] != gap && occurrences[tokens[end]] > 1;) ++end;
+    for (end = begin; end < tokens.size() && tokens[end] != gap && occurrences[tokens[end]] > 1;)
+      ++end;
     if (end - begin < min_length) continue;
     text.insert(text.end(), tokens.begin() + begin, tokens.begin() + end);
     positions_.insert(positions_.end(), positions.begin() + begin, positions.begin() + end);
@@ -48,7 +50,8 @@ void RepeatFinder::collect(std::span<const uint32_t> text, std::span<const uint3
     while (open.back().shared > common) {
       const Open top = open.back();
       open.pop_back();
-      closed = {common, top.first, std::min(top.period, closed.period), top.starts_here || closed.starts_here};
+      closed = {common, top.first, std::min(top.period, closed.period),
+                top.starts_here || closed.starts_here};
       if (closed.starts_here) offer({0, top.first, rank, top.shared, 0}, closed.period);
     }
     if (common == 0) continue;
@@ -56,7 +59,8 @@ void RepeatFinder::collect(std::span<const uint32_t> text, std::span<const uint3
     const auto [low, high] = std::minmax(suffixes_[rank - 1], suffixes_[rank]);
     Open& top = open.back();
     top.period = std::min({top.period, closed.period, high - low});
-    top.starts_here = top.starts_here || closed.starts_here || token_before(low) != token_before(high);
+    top.starts_here =
+        top.starts_here || closed.starts_here || token_before(low) != token_before(high);
   }
 }
 
@@ -76,7 +80,8 @@ void RepeatFinder::offer(Candidate candidate, uint32_t period) {
   if (candidate.saving > 0) heap_.push_back(candidate);
 }
 
-Repeat RepeatFinder::copies_of(const Candidate& candidate, const std::vector<bool>& taken, int64_t& budget) const {
+Repeat RepeatFinder::copies_of(const Candidate& candidate, const std::vector<bool>& taken,
+                               int64_t& budget) const {
   std::vector<uint32_t> starts;
   for (uint32_t rank = candidate.first; rank < candidate.last; ++rank) {
     const uint32_t start = positions_[suffixes_[rank]];
@@ -84,7 +89,8 @@ Repeat RepeatFinder::copies_of(const Candidate& candidate, const std::vector<boo
   }
   budget -= candidate.last - candidate.first;
   std::ranges::sort(starts);
-  Repeat repeat{{candidate.length}, std::min(candidate.shared - candidate.length, candidate.length - 1)};
+  Repeat repeat{{candidate.length},
+                std::min(candidate.shared - candidate.length, candidate.length - 1)};
   for (const uint32_t start : starts) {
     if (!repeat.starts.empty() && start < repeat.starts.back() + repeat.length) continue;
     uint32_t free = 0;
@@ -104,7 +110,8 @@ std::optional<Repeat> RepeatFinder::next(const std::vector<bool>& taken, int64_t
     heap_.pop_back();
     Repeat repeat = copies_of(candidate, taken, budget);
     if (repeat.saving() <= 0) continue;
-    if (heap_.empty() || repeat.saving() >= std::min(candidate.saving, heap_.front().saving)) return repeat;
+    if (heap_.empty() || repeat.saving() >= std::min(candidate.saving, heap_.front().saving))
+      return repeat;
     candidate.saving = repeat.saving();
     heap_.push_back(candidate);
     std::push_heap(heap_.begin(), heap_.end());

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 #include <optional>
-#include <tuple>
 #include <span>
+#include <tuple>
 #include <vector>
 
 namespace refold::detail {
@@ -53,7 +53,8 @@ class RepeatFinder {
 
   void collect(std::span<const uint32_t> text, std::span<const uint32_t> shared);
   void offer(Candidate candidate, uint32_t period);
-  Repeat copies_of(const Candidate& candidate, const std::vector<bool>& taken, int64_t& budget) const;
+  Repeat copies_of(const Candidate& candidate, const std::vector<bool>& taken,
+                   int64_t& budget) const;
 
   uint32_t min_length_;
   std::vector<uint32_t> positions_;

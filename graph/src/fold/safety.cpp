@@ -13,7 +13,9 @@ bool depends_on_data(const NodeSequence& nodes, ValueId id) {
   if (value.is_symbolic_scalar()) return shapes.depends_on_data(value.expr());
   if (!value.is_tensor() || !is_symbolic(value.tensor().meta)) return false;
   const TensorMeta& meta = shapes.context().meta(value.tensor().meta);
-  const auto from_data = [&](SymInt size) { return size.is_symbolic() && shapes.depends_on_data(size.expr()); };
+  const auto from_data = [&](SymInt size) {
+    return size.is_symbolic() && shapes.depends_on_data(size.expr());
+  };
   return from_data(meta.offset) || std::ranges::any_of(meta.sizes, from_data);
 }
 
@@ -35,7 +37,9 @@ class Inspection {
   }
 
  private:
-  void object(uint32_t position, RefusalReason reason) { found_.push_back({position - begin_, reason}); }
+  void object(uint32_t position, RefusalReason reason) {
+    found_.push_back({position - begin_, reason});
+  }
 
   bool is_from_outside(uint32_t storage) const {
     return storage == RegionEncoder::no_storage || nodes_.storage_defined_by[storage] <= begin_;
@@ -47,18 +51,21 @@ class Inspection {
     if (has(facts.effects, Effects::unknown)) return object(at, RefusalReason::unknown_operator);
     if (is_data_dependent(nodes_, at)) return object(at, RefusalReason::data_dependent);
     for (const StorageId written : nodes_.facts.written(NodeId{at})) {
-      if (is_from_outside(nodes_.encoder.storage(written))) return object(at, RefusalReason::writes_input);
+      if (is_from_outside(nodes_.encoder.storage(written)))
+        return object(at, RefusalReason::writes_input);
     }
     for (const Operand operand : nodes_.graph.operands(nodes_.graph.nodes()[at])) {
       if (!operand.is_value() || nodes_.defined_by(operand.value()) > begin_) continue;
       const Argument& value = nodes_.facts.value(operand.value());
-      if (!value.is_tensor() && value.kind() != ArgumentKind::integer && value.kind() != ArgumentKind::sym_int) {
+      if (!value.is_tensor() && value.kind() != ArgumentKind::integer &&
+          value.kind() != ArgumentKind::sym_int) {
         return object(at, RefusalReason::unsupported_value);
       }
     }
     const bool changes_input = facts.changed_metadata && [&] {
       const std::span<const Operand> operands = nodes_.graph.operands(nodes_.graph.nodes()[at]);
-      return operands.empty() || !operands[0].is_value() || is_from_outside(nodes_.encoder.storage(operands[0].value()));
+      return operands.empty() || !operands[0].is_value() ||
+             is_from_outside(nodes_.encoder.storage(operands[0].value()));
     }();
     if (changes_input) object(at, RefusalReason::changes_metadata);
   }
@@ -136,7 +143,8 @@ bool is_data_dependent(const NodeSequence& nodes, uint32_t position) {
     return true;
   }
   bool gives = false;
-  for (uint32_t at = 0; at < node.result_count; ++at) gives = gives || depends_on_data(nodes, node.result(at));
+  for (uint32_t at = 0; at < node.result_count; ++at)
+    gives = gives || depends_on_data(nodes, node.result(at));
   const bool asserts = has(nodes.facts.nodes[position].effects, Effects::ordered);
   if (!gives && !asserts) return false;
   const bool takes = std::ranges::any_of(nodes.graph.operands(node), [&](Operand operand) {
@@ -149,10 +157,12 @@ std::vector<Objection> find_objections(const NodeSequence& nodes, const Copies& 
   return Inspection(nodes, copies).run();
 }
 
-std::optional<Objection> remove_copies_with_lost_effects(const NodeSequence& nodes, Copies& copies,
-                                                         std::span<const std::vector<ValueId>> operands) {
+std::optional<Objection> remove_copies_with_lost_effects(
+    const NodeSequence& nodes, Copies& copies, std::span<const std::vector<ValueId>> operands) {
   const auto facts = std::span(nodes.facts.nodes).subspan(copies.starts[0], copies.length);
-  const auto effect = std::ranges::find_if(facts, [](const NodeFacts& node) { return has(node.effects, Effects::random | Effects::ordered); });
+  const auto effect = std::ranges::find_if(facts, [](const NodeFacts& node) {
+    return has(node.effects, Effects::random | Effects::ordered);
+  });
   if (effect == facts.end()) return std::nullopt;
   std::optional<Objection> objection;
   std::set<std::vector<ValueId>> seen;
@@ -162,7 +172,8 @@ std::optional<Objection> remove_copies_with_lost_effects(const NodeSequence& nod
     if (is_used && seen.insert(operands[copy]).second) {
       kept.push_back(copies.starts[copy]);
     } else {
-      objection = {static_cast<uint32_t>(effect - facts.begin()), is_used ? RefusalReason::repeated_effect : RefusalReason::no_results};
+      objection = {static_cast<uint32_t>(effect - facts.begin()),
+                   is_used ? RefusalReason::repeated_effect : RefusalReason::no_results};
     }
   }
   copies.starts = std::move(kept);

@@ -18,8 +18,8 @@ std::vector<Objection> find_objections(const NodeSequence& nodes, const Copies& 
 
 /// Removes the copies whose calls a compiler could drop or merge although they have effects, and
 /// says why. `operands[i]` are the inputs of copy `i`.
-std::optional<Objection> remove_copies_with_lost_effects(const NodeSequence& nodes, Copies& copies,
-                                                         std::span<const std::vector<ValueId>> operands);
+std::optional<Objection> remove_copies_with_lost_effects(
+    const NodeSequence& nodes, Copies& copies, std::span<const std::vector<ValueId>> operands);
 
 /// Whether the node makes, or asserts on, a size or a scalar that only data decides.
 bool is_data_dependent(const NodeSequence& nodes, uint32_t position);

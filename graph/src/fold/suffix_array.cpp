@@ -13,9 +13,14 @@ constexpr uint32_t unsorted = UINT32_MAX;
 class InducedSort {
  public:
   InducedSort(std::span<const uint32_t> text, uint32_t alphabet)
-      : text_(text), size_(static_cast<uint32_t>(text.size())), rises_(size_), bucket_starts_(alphabet + 1), order_(size_) {
+      : text_(text),
+        size_(static_cast<uint32_t>(text.size())),
+        rises_(size_),
+        bucket_starts_(alphabet + 1),
+        order_(size_) {
     for (uint32_t at = size_ - 1; at-- > 0;) {
-      rises_[at] = text[at] == text[at + 1] ? rises_[at + 1] : static_cast<uint8_t>(text[at] < text[at + 1]);
+      rises_[at] =
+          text[at] == text[at + 1] ? rises_[at + 1] : static_cast<uint8_t>(text[at] < text[at + 1]);
     }
     for (const uint32_t symbol : text) ++bucket_starts_[symbol + 1];
     std::partial_sum(bucket_starts_.begin(), bucket_starts_.end(), bucket_starts_.begin());
@@ -29,7 +34,8 @@ class InducedSort {
     induce_from(valleys);
     if (valleys.size() < 2) return std::move(order_);
 
-    // That sorted the stretches between valleys. Their ranks are a shorter text with the same order.
+    // That sorted the stretches between valleys. Their ranks are a shorter text with the same
+    // order.
     std::vector<uint32_t> ranks(size_ / 2 + 1);
     uint32_t rank = 0;
     uint32_t previous = unsorted;
@@ -56,8 +62,10 @@ class InducedSort {
   bool is_valley(uint32_t at) const { return at > 0 && rises_[at] != 0 && rises_[at - 1] == 0; }
 
   bool same_stretch(uint32_t a, uint32_t b) const {
-    for (uint32_t step = 0; std::max(a, b) + step < size_ && text_[a + step] == text_[b + step]; ++step) {
-      if (step > 0 && (is_valley(a + step) || is_valley(b + step))) return is_valley(a + step) && is_valley(b + step);
+    for (uint32_t step = 0; std::max(a, b) + step < size_ && text_[a + step] == text_[b + step];
+         ++step) {
+      if (step > 0 && (is_valley(a + step) || is_valley(b + step)))
+        return is_valley(a + step) && is_valley(b + step);
     }
     return false;
   }
@@ -93,14 +101,16 @@ std::vector<uint32_t> sort_suffixes(std::span<const uint32_t> text, uint32_t alp
 }
 
 // In text order, each suffix shares at most one symbol fewer than the one before.
-std::vector<uint32_t> common_prefixes(std::span<const uint32_t> text, std::span<const uint32_t> suffixes) {
+std::vector<uint32_t> common_prefixes(std::span<const uint32_t> text,
+                                      std::span<const uint32_t> suffixes) {
   const auto size = static_cast<uint32_t>(text.size());
   std::vector<uint32_t> by_start(size, size);
   for (uint32_t rank = 1; rank < size; ++rank) by_start[suffixes[rank]] = suffixes[rank - 1];
   for (uint32_t at = 0, shared = 0; at < size; ++at) {
     const uint32_t before = by_start[at];
     if (before == size) shared = 0;
-    while (std::max(at, before) + shared < size && text[at + shared] == text[before + shared]) ++shared;
+    while (std::max(at, before) + shared < size && text[at + shared] == text[before + shared])
+      ++shared;
     by_start[at] = shared;
     shared -= shared > 0 ? 1 : 0;
   }

@@ -11,6 +11,7 @@ namespace refold::detail {
 std::vector<uint32_t> sort_suffixes(std::span<const uint32_t> text, uint32_t alphabet);
 
 /// For each rank, how many symbols that suffix shares with the one before it.
-std::vector<uint32_t> common_prefixes(std::span<const uint32_t> text, std::span<const uint32_t> suffixes);
+std::vector<uint32_t> common_prefixes(std::span<const uint32_t> text,
+                                      std::span<const uint32_t> suffixes);
 
 }  // namespace refold::detail

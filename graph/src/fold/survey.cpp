@@ -24,7 +24,8 @@ class Survey {
       NodeCount total;
       for (const Node& node : program.graph(id).nodes()) {
         const NodeCount count = count_of(program.graph(id), node);
-        total = {saturating_add(total.own, count.own), saturating_add(total.inlined, count.inlined)};
+        total = {saturating_add(total.own, count.own),
+                 saturating_add(total.inlined, count.inlined)};
         if (const auto body = called_body(program.graph(id), node)) called_.insert(*body);
       }
       counts_[id] = total;
@@ -84,7 +85,9 @@ class Survey {
         if (parent && !node.op->has_rule()) note_assumption(*node.op);
         uint64_t inner = position + 1;
         for (const Operand operand : graph.operands(node)) {
-          if (operand.kind() == Operand::Kind::graph) visit(operand.graph(), parent, std::exchange(inner, inner + counts_.at(operand.graph()).inlined));
+          if (operand.kind() == Operand::Kind::graph)
+            visit(operand.graph(), parent,
+                  std::exchange(inner, inner + counts_.at(operand.graph()).inlined));
         }
       }
       position = saturating_add(position, count_of(graph, node).inlined);
@@ -133,20 +136,26 @@ class Survey {
     const Graph& root = program_.root();
     std::vector<uint64_t> starts{0};
     starts.reserve(root.nodes().size() + 1);
-    for (const Node& node : root.nodes()) starts.push_back(saturating_add(starts.back(), count_of(root, node).inlined));
+    for (const Node& node : root.nodes())
+      starts.push_back(saturating_add(starts.back(), count_of(root, node).inlined));
     const auto node_at = [&](uint64_t position) {
-      return static_cast<uint32_t>(std::upper_bound(starts.begin(), starts.end() - 1, position) - starts.begin() - 1);
+      return static_cast<uint32_t>(std::upper_bound(starts.begin(), starts.end() - 1, position) -
+                                   starts.begin() - 1);
     };
     uint64_t done = 0;
     const auto add_unshared = [&](uint64_t end) {
       if (end <= done) return;
-      analysis_->segments.push_back({done, end - done, std::nullopt, std::string(main_module(root, node_at(done), node_at(end - 1) + 1)),
-                                     std::string(root.display_name(NodeId{node_at(done)}))});
+      analysis_->segments.push_back(
+          {done, end - done, std::nullopt,
+           std::string(main_module(root, node_at(done), node_at(end - 1) + 1)),
+           std::string(root.display_name(NodeId{node_at(done)}))});
     };
     for (const auto& [call, body] : calls) {
       add_unshared(call->first_node);
       const uint64_t count = analysis_->bodies[body].nodes_inlined;
-      analysis_->segments.push_back({call->first_node, count, body, call->module, std::string(root.display_name(NodeId{node_at(call->first_node)}))});
+      analysis_->segments.push_back(
+          {call->first_node, count, body, call->module,
+           std::string(root.display_name(NodeId{node_at(call->first_node)}))});
       done = saturating_add(call->first_node, count);
     }
     add_unshared(starts.back());
@@ -167,7 +176,8 @@ class Survey {
 
 }  // namespace
 
-std::vector<GraphId> survey(const Program& before, const Program& after, const std::set<GraphId>& marked, Analysis& analysis) {
+std::vector<GraphId> survey(const Program& before, const Program& after,
+                            const std::set<GraphId>& marked, Analysis& analysis) {
   analysis.nodes = Survey(before).nodes_to_compile();
   return Survey(after).describe(marked, analysis);
 }

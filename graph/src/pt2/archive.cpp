@@ -40,7 +40,8 @@ bool is_added_by_macos(std::string_view name) {
 
 PaddedText::PaddedText(uint64_t size) : size_(size) {
   if (size > limits::max_graph_bytes) {
-    detail::throw_past_limit(fmt::format("a graph of {} bytes", size), limits::max_graph_bytes, "max_graph_bytes");
+    detail::throw_past_limit(fmt::format("a graph of {} bytes", size), limits::max_graph_bytes,
+                             "max_graph_bytes");
   }
   bytes_ = std::make_unique_for_overwrite<char[]>(size + parser_padding);
   std::memset(bytes_.get() + size, 0, parser_padding);
@@ -94,7 +95,8 @@ void Archive::add_member(std::string name, uint64_t zip_index) {
 void Archive::list_folder() {
   try {
     for (const fs::directory_entry& entry : fs::recursive_directory_iterator(path_)) {
-      if (entry.is_regular_file()) add_member(entry.path().lexically_relative(path_).generic_string(), 0);
+      if (entry.is_regular_file())
+        add_member(entry.path().lexically_relative(path_).generic_string(), 0);
     }
   } catch (const fs::filesystem_error& error) {
     throw IoError("cannot list the folder: " + error.code().message());
@@ -107,7 +109,8 @@ void Archive::list_zip() {
   zip_.reset(zip_open(path_.c_str(), ZIP_RDONLY, &code));
   if (code == ZIP_ER_OPEN || code == ZIP_ER_READ) throw_unreadable();
   if (!zip_) {
-    throw FormatError(fmt::format("the archive is truncated or damaged ({})", zip_error_text(code)));
+    throw FormatError(
+        fmt::format("the archive is truncated or damaged ({})", zip_error_text(code)));
   }
   const auto count = static_cast<uint64_t>(zip_get_num_entries(zip_.get(), 0));
   for (uint64_t at = 0; at < count; ++at) {
@@ -118,10 +121,12 @@ void Archive::list_zip() {
 PaddedText Archive::read(size_t member) const {
   if (!zip_) return PaddedText::read_file(path_ / names_[member]);
   const auto refuse = [&](const char* cause) {
-    throw FormatError(fmt::format("cannot read the member {}: {}", detail::shown(names_[member]), cause));
+    throw FormatError(
+        fmt::format("cannot read the member {}: {}", detail::shown(names_[member]), cause));
   };
   zip_stat_t stat;
-  if (zip_stat_index(zip_.get(), zip_indices_[member], 0, &stat) != 0) refuse(zip_strerror(zip_.get()));
+  if (zip_stat_index(zip_.get(), zip_indices_[member], 0, &stat) != 0)
+    refuse(zip_strerror(zip_.get()));
   PaddedText text(stat.size);
   const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file(
       zip_fopen_index(zip_.get(), zip_indices_[member], 0), zip_fclose);
@@ -131,7 +136,8 @@ PaddedText Archive::read(size_t member) const {
   char extra = 0;
   const zip_int64_t beyond = count < 0 ? count : zip_fread(file.get(), &extra, 1);
   if (beyond < 0) refuse(zip_file_strerror(file.get()));
-  if (beyond > 0 || std::cmp_not_equal(count, stat.size)) refuse("its size is not the declared one");
+  if (beyond > 0 || std::cmp_not_equal(count, stat.size))
+    refuse("its size is not the declared one");
   return text;
 }
 
@@ -159,7 +165,8 @@ void Archive::write_copy(const fs::path& path, size_t replaced, std::string_view
     // Unless told otherwise, libzip compresses what was stored.
     zip_stat_t stat{};
     if (is_copied_raw) zip_stat_index(zip_.get(), zip_indices_[member], 0, &stat);
-    if (stat.comp_method == ZIP_CM_STORE) zip_set_file_compression(copy.get(), added, ZIP_CM_STORE, 0);
+    if (stat.comp_method == ZIP_CM_STORE)
+      zip_set_file_compression(copy.get(), added, ZIP_CM_STORE, 0);
     // A fixed date makes equal programs equal files.
     constexpr zip_uint16_t first_day_of_1980 = 1 << 5 | 1;
     zip_file_set_dostime(copy.get(), added, 0, first_day_of_1980, 0);

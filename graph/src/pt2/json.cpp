@@ -12,7 +12,9 @@ namespace {
 // A bare float becomes a string that starts with a control character.
 constexpr std::string_view bare_floats[] = {"-Infinity", "Infinity", "NaN"};
 
-std::string marked_float(std::string_view spelling) { return fmt::format("\"\\u0001{}\"", spelling); }
+std::string marked_float(std::string_view spelling) {
+  return fmt::format("\"\\u0001{}\"", spelling);
+}
 
 std::string with_floats_marked(std::string_view text) {
   std::string marked;
@@ -23,7 +25,10 @@ std::string with_floats_marked(std::string_view text) {
       continue;
     }
     in_string = in_string != (text[at] == '"');
-    const auto* bare = in_string ? std::end(bare_floats) : std::ranges::find_if(bare_floats, [&](auto spelling) { return text.substr(at).starts_with(spelling); });
+    const auto* bare =
+        in_string ? std::end(bare_floats) : std::ranges::find_if(bare_floats, [&](auto spelling) {
+          return text.substr(at).starts_with(spelling);
+        });
     if (bare == std::end(bare_floats)) {
       marked += text[at];
     } else {
@@ -43,14 +48,16 @@ Json parse_json(simdjson::dom::document& document, const PaddedText& padded) {
   auto error = parser.parse_into_document(document, text.data(), text.size(), false).get(root);
   if (error == simdjson::TAPE_ERROR || error == simdjson::NUMBER_ERROR) {
     const std::string marked = with_floats_marked(text);
-    if (marked.size() != text.size()) error = parser.parse_into_document(document, marked).get(root);
+    if (marked.size() != text.size())
+      error = parser.parse_into_document(document, marked).get(root);
   }
   if (error == simdjson::MEMALLOC) throw std::bad_alloc();
   if (error == simdjson::DEPTH_ERROR) {
     detail::throw_past_limit("the nesting of the JSON", simdjson::DEFAULT_MAX_DEPTH, "JSON depth");
   }
   if (error != simdjson::SUCCESS) {
-    throw FormatError(fmt::format("the graph's JSON is truncated or malformed: {}", simdjson::error_message(error)));
+    throw FormatError(fmt::format("the graph's JSON is truncated or malformed: {}",
+                                  simdjson::error_message(error)));
   }
   return root;
 }
@@ -61,7 +68,8 @@ void restore_bare_floats(std::string& text) {
     const std::string marked = marked_float(spelling);
     std::string restored;
     size_t done = 0;
-    for (size_t at = 0; (at = text.find(marked, done)) != std::string::npos; done = at + marked.size()) {
+    for (size_t at = 0; (at = text.find(marked, done)) != std::string::npos;
+         done = at + marked.size()) {
       const bool is_in_string = text[at - 1] == '\\';
       restored.append(text, done, at - done).append(is_in_string ? marked : spelling);
     }
@@ -70,7 +78,8 @@ void restore_bare_floats(std::string& text) {
 }
 
 void throw_wrong_type(std::string_view name, Json found) {
-  throw FormatError(fmt::format("{} cannot be {}", detail::shown(name), detail::shown(simdjson::minify(found))));
+  throw FormatError(
+      fmt::format("{} cannot be {}", detail::shown(name), detail::shown(simdjson::minify(found))));
 }
 
 void throw_missing(std::string_view name) {

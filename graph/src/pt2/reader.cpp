@@ -25,7 +25,8 @@ struct NameHash {
   size_t operator()(std::string_view name) const { return XXH3_64bits(name.data(), name.size()); }
 };
 template <class T>
-using ByName = tsl::robin_map<std::string_view, T, NameHash, std::equal_to<>, std::allocator<std::pair<std::string_view, T>>, true>;
+using ByName = tsl::robin_map<std::string_view, T, NameHash, std::equal_to<>,
+                              std::allocator<std::pair<std::string_view, T>>, true>;
 
 /// An argument that names a value.
 struct Reference {
@@ -48,7 +49,8 @@ std::optional<Reference> as_reference(std::string_view key, Json value) {
 
 /// For `as_ints`, the key that each item has, and so on; empty if `key` is not that of a list.
 std::string_view item_key(std::string_view key) {
-  for (const std::string_view list : {"as_tensors", "as_ints", "as_sym_ints", "as_floats", "as_strings", "as_bools",
+  for (const std::string_view list :
+       {"as_tensors", "as_ints", "as_sym_ints", "as_floats", "as_strings", "as_bools",
         "as_sym_bools", "as_sym_floats", "as_optional_tensors"}) {
     if (key == list) return key.substr(0, key.size() - 1);
   }
@@ -57,16 +59,20 @@ std::string_view item_key(std::string_view key) {
 
 bool read_alike(const Graph& a, const Graph& b) {
   const auto same_node = [&](const Node& x, const Node& y) {
-    return x.op == y.op && x.result_count == y.result_count && std::ranges::equal(a.operands(x), b.operands(y));
+    return x.op == y.op && x.result_count == y.result_count &&
+           std::ranges::equal(a.operands(x), b.operands(y));
   };
-  if (!std::ranges::equal(a.inputs(), b.inputs()) || !std::ranges::equal(a.outputs(), b.outputs()) ||
+  if (!std::ranges::equal(a.inputs(), b.inputs()) ||
+      !std::ranges::equal(a.outputs(), b.outputs()) ||
       !std::ranges::equal(a.nodes(), b.nodes(), same_node)) {
     return false;
   }
   for (uint32_t value = 0; value < a.value_count(); ++value) {
     const Argument* x = a.recorded(ValueId{value});
     const Argument* y = b.recorded(ValueId{value});
-    if (x == nullptr || y == nullptr ? x != y : x->is_tensor() && y->is_tensor() ? x->tensor().meta != y->tensor().meta : *x != *y) {
+    if (x == nullptr || y == nullptr       ? x != y
+        : x->is_tensor() && y->is_tensor() ? x->tensor().meta != y->tensor().meta
+                                           : *x != *y) {
       return false;
     }
   }
@@ -89,7 +95,11 @@ struct FileState {
 class GraphReader {
  public:
   GraphReader(FileState& file, JsonObject json, size_t depth)
-      : file_(file), context_(file.program.context()), json_(json), depth_(depth), binder_(context_) {
+      : file_(file),
+        context_(file.program.context()),
+        json_(json),
+        depth_(depth),
+        binder_(context_) {
     if (depth > Program::max_nesting) {
       detail::throw_past_limit("the nesting of bodies", Program::max_nesting, "max_nesting");
     }
@@ -112,7 +122,8 @@ class GraphReader {
     for (const Json node : nodes) read_node(as<JsonObject>(node, "a node"));
     std::vector<Operand> outputs;
     try {
-      for (const Json output : field<JsonArray>(json_, "outputs")) outputs.push_back(item(chosen(output, "an output")));
+      for (const Json output : field<JsonArray>(json_, "outputs"))
+        outputs.push_back(item(chosen(output, "an output")));
     } catch (const Error&) {
       detail::rethrow_at("the graph's outputs");
     }
@@ -121,17 +132,17 @@ class GraphReader {
   }
 
  private:
-  
-
   GraphId add_to_program() {
-    file_.last_body_module = detail::main_module(graph_, 0, static_cast<uint32_t>(graph_.nodes().size()));
+    file_.last_body_module =
+        detail::main_module(graph_, 0, static_cast<uint32_t>(graph_.nodes().size()));
     std::string key(graph_.name());
     for (const ValueId input : depth_ == 0 ? std::span<const ValueId>() : graph_.inputs()) {
       const std::optional<Json> record = file_.source.values[graph_.label(input).tag].record;
       key += '\0' + (record ? simdjson::minify(*record) : "");
     }
     const auto earlier = file_.bodies.find(key);
-    if (depth_ > 0 && earlier != file_.bodies.end() && read_alike(file_.program.graph(earlier->second), graph_)) {
+    if (depth_ > 0 && earlier != file_.bodies.end() &&
+        read_alike(file_.program.graph(earlier->second), graph_)) {
       return earlier->second;
     }
     const GraphId id = file_.program.add_graph(std::move(graph_));
@@ -151,19 +162,25 @@ class GraphReader {
     if (value.name.empty()) throw FormatError("a value has an empty name");
     const ByName<Json>& table = tables_[static_cast<size_t>(value.kind)];
     const auto record = table.find(value.name);
-    return new_label(value.name, {value.kind, record == table.end() ? std::nullopt : std::optional(record->second)});
+    return new_label(
+        value.name,
+        {value.kind, record == table.end() ? std::nullopt : std::optional(record->second)});
   }
 
   void define(ValueId value) {
     const std::string_view name = graph_.label(value).name;
-    if (!values_.emplace(name, value).second) throw FormatError(fmt::format("{} is defined twice", shown(name)));
+    if (!values_.emplace(name, value).second)
+      throw FormatError(fmt::format("{} is defined twice", shown(name)));
   }
 
-  const SourceValue& source_of(ValueId value) const { return file_.source.values[graph_.label(value).tag]; }
+  const SourceValue& source_of(ValueId value) const {
+    return file_.source.values[graph_.label(value).tag];
+  }
 
   void read_record(ValueId value) {
     const SourceValue& source = source_of(value);
-    if (source.record && source.kind != ValueKind::literal) graph_.record(value, file_.records.read(source.kind, *source.record));
+    if (source.record && source.kind != ValueKind::literal)
+      graph_.record(value, file_.records.read(source.kind, *source.record));
   }
 
   template <class Read>
@@ -195,7 +212,8 @@ class GraphReader {
     for_each_input([&](ValueId input) {
       read_record(input);
       const Argument& example = *graph_.recorded(input);
-      file_.reads_all_records |= example.is_tensor() && context_.meta(example.tensor().meta).layout != Layout::strided;
+      file_.reads_all_records |=
+          example.is_tensor() && context_.meta(example.tensor().meta).layout != Layout::strided;
     });
   }
 
@@ -205,17 +223,20 @@ class GraphReader {
     if (key == "as_none") return {};
     if (key == "as_bool") return context_.intern(as<bool>(value, key));
     if (key == "as_float") return context_.intern(as_float(value));
-    if (key == "as_string" || key == "as_operator") return context_.intern(as<std::string_view>(value, key));
+    if (key == "as_string" || key == "as_operator")
+      return context_.intern(as<std::string_view>(value, key));
     if (key == "as_scalar_type") return context_.intern(read_dtype(value));
     if (key == "as_layout") return context_.intern(read_layout(value));
     if (key == "as_memory_format") return context_.intern(read_memory_format(value));
     if (key == "as_device") return context_.intern(read_device(value));
     if (key == "as_complex") {
       const auto fields = as<JsonObject>(value, key);
-      const double parts[] = {as_float(field<Json>(fields, "real")), as_float(field<Json>(fields, "imag"))};
+      const double parts[] = {as_float(field<Json>(fields, "real")),
+                              as_float(field<Json>(fields, "imag"))};
       return context_.intern(Argument::complex(parts));
     }
-    if (key == "as_int_lists" || key == "as_float_lists") return context_.intern(Argument::bytes(simdjson::minify(value)));
+    if (key == "as_int_lists" || key == "as_float_lists")
+      return context_.intern(Argument::bytes(simdjson::minify(value)));
     throw FormatError(fmt::format("the argument kind {} is unknown", shown(key)));
   }
 
@@ -225,7 +246,8 @@ class GraphReader {
       if (found != values_.end()) return found->second;
       throw FormatError(fmt::format("{} is not defined before its use", shown(reference->name)));
     }
-    if (entry.key.starts_with("as_sym_") || entry.key == "as_optional_tensor") return item(chosen(entry.value, entry.key));
+    if (entry.key.starts_with("as_sym_") || entry.key == "as_optional_tensor")
+      return item(chosen(entry.value, entry.key));
     if (entry.key != "as_graph") return constant(entry);
     const auto fields = as<JsonObject>(entry.value, entry.key);
     const auto name = field<std::string_view>(fields, "name");
@@ -239,7 +261,8 @@ class GraphReader {
   // False if the argument is one item. What is nested is laid out flat, with its keys and lengths.
   bool append_items(const Entry& entry, size_t nesting) {
     if (nesting > limits::max_list_nesting) {
-      detail::throw_past_limit("the nesting of an argument", limits::max_list_nesting, "max_list_nesting");
+      detail::throw_past_limit("the nesting of an argument", limits::max_list_nesting,
+                               "max_list_nesting");
     }
     const auto append_nested = [&](std::string_view label, const Entry& nested) {
       items_.emplace_back(context_.intern(Argument::bytes(label)));
@@ -247,11 +270,14 @@ class GraphReader {
       items_.emplace_back(context_.intern(Argument::bytes(nested.key)));
     };
     if (const std::string_view key = item_key(entry.key); !key.empty()) {
-      for (const Json value : as<JsonArray>(entry.value, entry.key)) items_.push_back(item(Entry{key, value}));
+      for (const Json value : as<JsonArray>(entry.value, entry.key))
+        items_.push_back(item(Entry{key, value}));
     } else if (entry.key == "as_nested_tensors") {
-      for (const Json list : as<JsonArray>(entry.value, entry.key)) append_nested("", Entry{"as_tensors", list});
+      for (const Json list : as<JsonArray>(entry.value, entry.key))
+        append_nested("", Entry{"as_tensors", list});
     } else if (entry.key == "as_string_to_argument") {
-      for (const auto [name, value] : as<JsonObject>(entry.value, entry.key)) append_nested(name, chosen(value, name));
+      for (const auto [name, value] : as<JsonObject>(entry.value, entry.key))
+        append_nested(name, chosen(value, name));
     } else {
       return false;
     }
@@ -263,7 +289,8 @@ class GraphReader {
     if (found != file_.operators.end()) return found->second;
     // A file spells every overload out, so `aten.add` must not be taken for `aten.add.Tensor`.
     const OpId op = find_operator(target);
-    return file_.operators[target] = op != nullptr && target.find(op->name()) != std::string_view::npos ? op : nullptr;
+    return file_.operators[target] =
+               op != nullptr && target.find(op->name()) != std::string_view::npos ? op : nullptr;
   }
 
   OpId read_call(JsonObject node) {
@@ -279,11 +306,16 @@ class GraphReader {
       const auto fields = as<JsonObject>(input, "an argument");
       const Entry entry = chosen(field<Json>(fields, "arg"), "arg");
       const bool is_second = position++ == 1;
-      if (is_second && kind == HigherOrder::with_effects) with_effects = find_target(as<std::string_view>(entry.value, entry.key));
-      if (is_second && kind == HigherOrder::invoke_subgraph && (entry.key == "as_string" || entry.key == "as_none")) continue;
+      if (is_second && kind == HigherOrder::with_effects)
+        with_effects = find_target(as<std::string_view>(entry.value, entry.key));
+      if (is_second && kind == HigherOrder::invoke_subgraph &&
+          (entry.key == "as_string" || entry.key == "as_none"))
+        continue;
       // Python's own functions have no schema, so the names that they are given mean nothing.
-      const bool is_by_position = op != nullptr && !target.starts_with("torch.ops.") && field_or<int64_t>(fields, "kind", 1) != 2;
-      const std::string_view name = is_by_position ? "" : field_or<std::string_view>(fields, "name", "");
+      const bool is_by_position = op != nullptr && !target.starts_with("torch.ops.") &&
+                                  field_or<int64_t>(fields, "kind", 1) != 2;
+      const std::string_view name =
+          is_by_position ? "" : field_or<std::string_view>(fields, "name", "");
       items_.clear();
       if (!append_items(entry, 0)) {
         binder_.add(name, item(entry));
@@ -294,7 +326,8 @@ class GraphReader {
       }
     }
     file_.reads_all_records = outer_setting;
-    if (op == nullptr || (kind == HigherOrder::with_effects && with_effects == nullptr)) return binder_.bind_unknown(target);
+    if (op == nullptr || (kind == HigherOrder::with_effects && with_effects == nullptr))
+      return binder_.bind_unknown(target);
     binder_.bind(with_effects != nullptr ? *with_effects : *op, with_effects != nullptr ? 2 : 0);
     return op;
   }
@@ -303,7 +336,8 @@ class GraphReader {
     if (const auto reference = as_reference(entry.key, entry.value)) {
       define(graph_.add_result(new_label(*reference)));
     } else if (const std::string_view key = item_key(entry.key); !key.empty()) {
-      for (const Json value : as<JsonArray>(entry.value, entry.key)) read_result(Entry{key, value}, value);
+      for (const Json value : as<JsonArray>(entry.value, entry.key))
+        read_result(Entry{key, value}, value);
     } else if (entry.key == "as_optional_tensor") {
       read_result(chosen(entry.value, entry.key), whole);
     } else {
@@ -315,15 +349,19 @@ class GraphReader {
     std::string_view name;
     std::string_view target;
     std::ignore = node["target"].get(target);
-    for (const char* place : {"/name", "/outputs/0/as_tensor/name", "/outputs/0/as_sym_int/as_name"}) {
-      if (node.at_pointer(place).get(name) == simdjson::SUCCESS) return fmt::format("node {} ({})", shown(name), target);
+    for (const char* place :
+         {"/name", "/outputs/0/as_tensor/name", "/outputs/0/as_sym_int/as_name"}) {
+      if (node.at_pointer(place).get(name) == simdjson::SUCCESS)
+        return fmt::format("node {} ({})", shown(name), target);
     }
     return fmt::format("node {} ({})", position, target);
   }
 
   // A marked call is made outside the module that it runs, and only its own copy of the body tells.
   void name_call_after_body(Graph::NewNode& node) {
-    if (file_.last_body_module.empty() || (node.location != nullptr && !node.location->module.empty())) return;
+    if (file_.last_body_module.empty() ||
+        (node.location != nullptr && !node.location->module.empty()))
+      return;
     Location location = node.location != nullptr ? *node.location : Location();
     location.module = file_.last_body_module;
     node.location = file_.program.keep(location);
@@ -342,13 +380,15 @@ class GraphReader {
       if (outputs.size() != 1 || node.op->higher_order != HigherOrder::no) {
         node.label.name = file_.program.keep(field_or<std::string_view>(json, "name", ""));
       }
-      if (const auto metadata = find_field(json, "metadata")) node.location = read_location(as<JsonObject>(*metadata, "metadata"), file_.program);
+      if (const auto metadata = find_field(json, "metadata"))
+        node.location = read_location(as<JsonObject>(*metadata, "metadata"), file_.program);
       if (node.op->higher_order == HigherOrder::invoke_subgraph) name_call_after_body(node);
       const NodeId id = graph_.add_node(node);
       for (const Json output : outputs) read_result(chosen(output, "a result"), output);
 
       const bool needs_record = !node.op->has_rule() || open_scopes_ > 0 || file_.reads_all_records;
-      for (uint32_t at = 0; needs_record && at < graph_.node(id).result_count; ++at) read_record(graph_.node(id).result(at));
+      for (uint32_t at = 0; needs_record && at < graph_.node(id).result_count; ++at)
+        read_record(graph_.node(id).result(at));
       if (has(node.op->effects, Effects::opens_scope)) ++open_scopes_;
       if (has(node.op->effects, Effects::closes_scope) && open_scopes_ > 0) --open_scopes_;
     } catch (const Error&) {
@@ -372,23 +412,29 @@ void check_schema_version(JsonObject exported) {
   const auto version = field<JsonObject>(exported, "schema_version");
   const auto major = field<int64_t>(version, "major");
   if (major == schema_major_version) return;
-  throw FormatError(fmt::format(
-      "schema version {}.{} is too {}: this refold reads version {}, which PyTorch writes from 2.6 on",
-      major, field_or<int64_t>(version, "minor", 0), major > schema_major_version ? "new" : "old", schema_major_version));
+  throw FormatError(
+      fmt::format("schema version {}.{} is too {}: this refold reads version {}, which PyTorch "
+                  "writes from 2.6 on",
+                  major, field_or<int64_t>(version, "minor", 0),
+                  major > schema_major_version ? "new" : "old", schema_major_version));
 }
 
 }  // namespace
 
-Program read_json(const PaddedText& text, FakeMode& mode, std::shared_ptr<detail::ProgramSource> source) {
+Program read_json(const PaddedText& text, FakeMode& mode,
+                  std::shared_ptr<detail::ProgramSource> source) {
   const Json root = parse_json(source->document, text);
   if (root.get(source->exported) != simdjson::SUCCESS ||
-      !(find_field(source->exported, "graph_module") || find_field(source->exported, "schema_version"))) {
+      !(find_field(source->exported, "graph_module") ||
+        find_field(source->exported, "schema_version"))) {
     throw FormatError("this JSON is not an exported program; save one with torch.export.save");
   }
   check_schema_version(source->exported);
   return detail::read_or_roll_back(mode, [&] {
-    FileState file{Program(mode), *source, RecordReader(mode, find_field(source->exported, "range_constraints"))};
-    const auto graph = field<JsonObject>(field<JsonObject>(source->exported, "graph_module"), "graph");
+    FileState file{Program(mode), *source,
+                   RecordReader(mode, find_field(source->exported, "range_constraints"))};
+    const auto graph =
+        field<JsonObject>(field<JsonObject>(source->exported, "graph_module"), "graph");
     file.program.set_root(GraphReader(file, graph, 0).read(""));
     verify(file.program);
     file.program.set_source(std::move(source));

@@ -20,18 +20,35 @@ T decode(Json code, const std::pair<int64_t, T> (&known)[count], std::string_vie
 
 DType read_dtype(Json code) {
   using enum DType;
-  static constexpr std::pair<int64_t, DType> known[] = {
-      {7, float32}, {1, uint8}, {2, int8}, {3, int16}, {4, int32}, {5, int64}, {6, float16}, {8, float64},
-      {9, complex32}, {10, complex64}, {11, complex128}, {12, boolean}, {13, bfloat16}, {28, uint16},
-      {29, float8_e4m3fn}, {30, float8_e5m2}, {31, float8_e4m3fnuz}, {32, float8_e5m2fnuz},
-      {33, float8_e8m0fnu}, {34, uint32}, {35, uint64}};
+  static constexpr std::pair<int64_t, DType> known[] = {{7, float32},
+                                                        {1, uint8},
+                                                        {2, int8},
+                                                        {3, int16},
+                                                        {4, int32},
+                                                        {5, int64},
+                                                        {6, float16},
+                                                        {8, float64},
+                                                        {9, complex32},
+                                                        {10, complex64},
+                                                        {11, complex128},
+                                                        {12, boolean},
+                                                        {13, bfloat16},
+                                                        {28, uint16},
+                                                        {29, float8_e4m3fn},
+                                                        {30, float8_e5m2},
+                                                        {31, float8_e4m3fnuz},
+                                                        {32, float8_e5m2fnuz},
+                                                        {33, float8_e8m0fnu},
+                                                        {34, uint32},
+                                                        {35, uint64}};
   return decode(code, known, "dtype");
 }
 
 Layout read_layout(Json code) {
   using enum Layout;
   static constexpr std::pair<int64_t, Layout> known[] = {
-      {7, strided}, {1, sparse_coo}, {2, sparse_csr}, {3, sparse_csc}, {4, sparse_bsr}, {5, sparse_bsc}, {6, mkldnn}};
+      {7, strided},    {1, sparse_coo}, {2, sparse_csr}, {3, sparse_csc},
+      {4, sparse_bsr}, {5, sparse_bsc}, {6, mkldnn}};
   return decode(code, known, "layout");
 }
 
@@ -46,7 +63,8 @@ Device read_device(Json device) {
   const auto fields = as<JsonObject>(device, "device");
   const auto type = field<std::string_view>(fields, "type");
   const auto number = field_or<int64_t>(fields, "index", -1);
-  if (!detail::is_identifier(type) || number < -1 || number > INT16_MAX) throw_wrong_type("device", device);
+  if (!detail::is_identifier(type) || number < -1 || number > INT16_MAX)
+    throw_wrong_type("device", device);
   return {type == "cpu" ? DeviceKind::cpu : device_kind(type), static_cast<int16_t>(number)};
 }
 
@@ -73,7 +91,8 @@ void RecordReader::note_hint(Json size) {
   const auto fields = as<JsonObject>(value, key);
   const std::optional<Json> given = find_field(fields, "hint");
   if (!given) return;
-  const HintedExpression expression{field<std::string_view>(fields, "expr_str"), as<int64_t>(chosen(*given, "hint").value, "hint")};
+  const HintedExpression expression{field<std::string_view>(fields, "expr_str"),
+                                    as<int64_t>(chosen(*given, "hint").value, "hint")};
   constexpr std::string_view lone_symbol = "Symbol('";
   if (expression.text.starts_with(lone_symbol)) {
     const std::string_view rest = expression.text.substr(lone_symbol.size());
@@ -88,12 +107,14 @@ void RecordReader::solve_for_hint(const HintedExpression& expression) {
   std::string unknown;
   bool has_one_unknown = true;
   const auto value_at = [&](int64_t guess) {
-    const Argument value = parse_expression(expression.text, mode_.shapes(), [&](std::string_view name) {
-      if (const auto known_hint = hints_.find(name); known_hint != hints_.end()) return Argument(known_hint->second);
-      has_one_unknown = has_one_unknown && (unknown.empty() || unknown == name);
-      unknown = name;
-      return Argument(guess);
-    });
+    const Argument value =
+        parse_expression(expression.text, mode_.shapes(), [&](std::string_view name) {
+          if (const auto known_hint = hints_.find(name); known_hint != hints_.end())
+            return Argument(known_hint->second);
+          has_one_unknown = has_one_unknown && (unknown.empty() || unknown == name);
+          unknown = name;
+          return Argument(guess);
+        });
     return Size(value.kind() == ArgumentKind::integer ? value.integer() : 0);
   };
   const Size at_one = value_at(1);
@@ -108,7 +129,8 @@ Argument RecordReader::symbol(std::string_view name) {
   ShapeEnv& shapes = mode_.shapes();
   if (name.starts_with("zf") || name.starts_with("zuf")) {
     const Symbol* earlier = shapes.find_symbol(name);
-    return earlier != nullptr && earlier->is_float ? SymFloat{earlier->value.expr()} : shapes.create_float_symbol(name);
+    return earlier != nullptr && earlier->is_float ? SymFloat{earlier->value.expr()}
+                                                   : shapes.create_float_symbol(name);
   }
   SymbolSpec spec;
   if (const auto hint = hints_.find(name); hint != hints_.end()) spec.hint = hint->second;
@@ -131,14 +153,16 @@ Argument RecordReader::scalar(Json value) {
   if (key == "as_float") return as_float(content);
   const auto text = field<std::string_view>(as<JsonObject>(content, key), "expr_str");
   if (const auto found = expressions_.find(text); found != expressions_.end()) return found->second;
-  const Argument parsed = parse_expression(text, mode_.shapes(), [this](std::string_view name) { return symbol(name); });
+  const Argument parsed = parse_expression(text, mode_.shapes(),
+                                           [this](std::string_view name) { return symbol(name); });
   expressions_.emplace(text, parsed);
   return parsed;
 }
 
 SymInt RecordReader::size(Json value) {
   const Argument number = scalar(value);
-  if (number.kind() != ArgumentKind::integer && number.kind() != ArgumentKind::sym_int) throw_wrong_type("a size", value);
+  if (number.kind() != ArgumentKind::integer && number.kind() != ArgumentKind::sym_int)
+    throw_wrong_type("a size", value);
   return number.sym_int();
 }
 

@@ -34,7 +34,8 @@ struct SourceNode {
 };
 
 /// Reads an `ExportedProgram`.
-Program read_json(const PaddedText& text, FakeMode& mode, std::shared_ptr<detail::ProgramSource> source);
+Program read_json(const PaddedText& text, FakeMode& mode,
+                  std::shared_ptr<detail::ProgramSource> source);
 /// `program` must have a source.
 std::string write_json(const Program& program);
 

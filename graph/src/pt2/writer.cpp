@@ -46,14 +46,20 @@ std::string constant_json(const Argument& value) {
     case ArgumentKind::none: return R"({"as_none":true})";
     case ArgumentKind::integer: return fmt::format(R"({{"as_int":{}}})", value.integer());
     case ArgumentKind::boolean: return fmt::format(R"({{"as_bool":{}}})", value.boolean());
-    case ArgumentKind::string: return fmt::format(R"({{"as_string":{}}})", json_string(value.text()));
+    case ArgumentKind::string:
+      return fmt::format(R"({{"as_string":{}}})", json_string(value.text()));
     case ArgumentKind::floating: {
       const double number = value.floating();
-      const nlohmann::json spelling = std::isfinite(number) ? nlohmann::json(number)
-                                      : nlohmann::json(std::isnan(number) ? "NaN" : number < 0 ? "-Infinity" : "Infinity");
+      const nlohmann::json spelling = std::isfinite(number)
+                                          ? nlohmann::json(number)
+                                          : nlohmann::json(std::isnan(number) ? "NaN"
+                                                           : number < 0       ? "-Infinity"
+                                                                              : "Infinity");
       return fmt::format(R"({{"as_float":{}}})", spelling.dump());
     }
-    default: throw UsageError("a graph's operand or output is a constant that an export cannot hold there");
+    default:
+      throw UsageError(
+          "a graph's operand or output is a constant that an export cannot hold there");
   }
 }
 
@@ -61,9 +67,15 @@ using Renaming = std::map<std::string_view, Operand>;
 
 class GraphWriter {
  public:
-  GraphWriter(const Program& program, const Graph& graph, std::set<std::string>& body_names, std::string& out)
-      : program_(program), source_(*program.source()), graph_(graph), body_names_(body_names), out_(out) {
-    for (uint32_t value = 0; value < graph.value_count(); ++value) names_.emplace(graph.label(ValueId{value}).name);
+  GraphWriter(const Program& program, const Graph& graph, std::set<std::string>& body_names,
+              std::string& out)
+      : program_(program),
+        source_(*program.source()),
+        graph_(graph),
+        body_names_(body_names),
+        out_(out) {
+    for (uint32_t value = 0; value < graph.value_count(); ++value)
+      names_.emplace(graph.label(ValueId{value}).name);
   }
 
   /// `original` is the graph in the file whose place this one takes.
@@ -75,10 +87,13 @@ class GraphWriter {
     out_ += R"(],"nodes":[)";
     for (uint32_t node = 0; node < graph_.nodes().size(); ++node) write_node(NodeId{node});
     out_ += ']';
-    for (size_t kind = 0; kind < table_keys.size(); ++kind) write_table(static_cast<ValueKind>(kind));
+    for (size_t kind = 0; kind < table_keys.size(); ++kind)
+      write_table(static_cast<ValueKind>(kind));
     if (original) {
       for (const auto [key, value] : *original) {
-        if (key == "inputs" || key == "outputs" || key == "nodes" || std::ranges::count(table_keys, key) != 0) continue;
+        if (key == "inputs" || key == "outputs" || key == "nodes" ||
+            std::ranges::count(table_keys, key) != 0)
+          continue;
         append_key(out_, key);
         out_ += simdjson::minify(value);
       }
@@ -87,7 +102,8 @@ class GraphWriter {
   }
 
   /// Copies an argument of the file, which may be a list, with its values and graphs replaced.
-  void copy_argument(Json json, const Renaming& renaming, std::span<const Operand>* graphs = nullptr) {
+  void copy_argument(Json json, const Renaming& renaming,
+                     std::span<const Operand>* graphs = nullptr) {
     if (JsonArray items; json.get(items) == simdjson::SUCCESS) {
       out_ += '[';
       for (const Json item : items) {
@@ -102,7 +118,8 @@ class GraphWriter {
         std::string_view name;
         if (key == "as_graph" && graphs != nullptr && chosen(json, key).key == key) {
           out_ += body(take_graph(*graphs), as<JsonObject>(value, key), false).json;
-        } else if ((key == "name" || key == "as_name") && value.get(name) == simdjson::SUCCESS && renaming.contains(name)) {
+        } else if ((key == "name" || key == "as_name") && value.get(name) == simdjson::SUCCESS &&
+                   renaming.contains(name)) {
           out_ += json_string(graph_.label(renaming.at(name).value()).name);
         } else {
           copy_argument(value, renaming, graphs);
@@ -122,12 +139,15 @@ class GraphWriter {
 
   // Inlining a call that passes a number leaves that number where a value was named.
   static std::optional<ConstantId> replacing_constant(Json json, const Renaming& renaming) {
-    if (!json.is_object() || std::ranges::all_of(renaming, [](const auto& entry) { return entry.second.is_value(); })) {
+    if (!json.is_object() ||
+        std::ranges::all_of(renaming, [](const auto& entry) { return entry.second.is_value(); })) {
       return std::nullopt;
     }
-    for (const char* place : {"/as_name", "/as_tensor/name", "/as_sym_int/as_name", "/as_sym_bool/as_name", "/as_sym_float/as_name"}) {
+    for (const char* place : {"/as_name", "/as_tensor/name", "/as_sym_int/as_name",
+                              "/as_sym_bool/as_name", "/as_sym_float/as_name"}) {
       std::string_view name;
-      if (json.at_pointer(place).get(name) != simdjson::SUCCESS || !renaming.contains(name)) continue;
+      if (json.at_pointer(place).get(name) != simdjson::SUCCESS || !renaming.contains(name))
+        continue;
       if (!renaming.at(name).is_value()) return renaming.at(name).constant();
     }
     return std::nullopt;
@@ -135,7 +155,8 @@ class GraphWriter {
 
   static GraphId take_graph(std::span<const Operand>& operands) {
     const auto found = std::ranges::find(operands, Operand::Kind::graph, &Operand::kind);
-    if (found == operands.end()) throw FormatError("an argument has a graph in a field that refold does not know");
+    if (found == operands.end())
+      throw FormatError("an argument has a graph in a field that refold does not know");
     const GraphId id = found->graph();
     operands = {found + 1, operands.end()};
     return id;
@@ -148,7 +169,8 @@ class GraphWriter {
 
   const SourceValue& source_of(ValueId value) const {
     const Tag tag = graph_.label(value).tag;
-    if (tag >= source_.values.size()) throw UsageError("the program has a value that is not from its file");
+    if (tag >= source_.values.size())
+      throw UsageError("the program has a value that is not from its file");
     return source_.values[tag];
   }
 
@@ -158,8 +180,10 @@ class GraphWriter {
     if (source.kind == ValueKind::literal) return simdjson::minify(*source.record);
     const std::string name = json_string(graph_.label(operand.value()).name);
     const std::string_view key = argument_keys[static_cast<size_t>(source.kind)];
-    if (source.kind == ValueKind::custom_obj) return fmt::format(R"({{"{}":{}}})", key, record_json(operand.value()));
-    return fmt::format(R"({{"{}":{{"{}":{}}}}})", key, source.kind == ValueKind::tensor ? "name" : "as_name", name);
+    if (source.kind == ValueKind::custom_obj)
+      return fmt::format(R"({{"{}":{}}})", key, record_json(operand.value()));
+    return fmt::format(R"({{"{}":{{"{}":{}}}}})", key,
+                       source.kind == ValueKind::tensor ? "name" : "as_name", name);
   }
 
   std::string record_json(ValueId value) const {
@@ -167,7 +191,8 @@ class GraphWriter {
     if (source.kind != ValueKind::custom_obj) return simdjson::minify(*source.record);
     std::string_view type;
     if (source.record) std::ignore = (*source.record)["class_fqn"].get(type);
-    return fmt::format(R"({{"name":{},"class_fqn":{}}})", json_string(graph_.label(value).name), json_string(type));
+    return fmt::format(R"({{"name":{},"class_fqn":{}}})", json_string(graph_.label(value).name),
+                       json_string(type));
   }
 
   void write_table(ValueKind kind) {
@@ -184,7 +209,8 @@ class GraphWriter {
 
   std::string unused_name(std::string_view stem, bool in_whole_file) {
     std::string name(stem);
-    while (names_.contains(name) || (in_whole_file && body_names_.contains(name))) name = fmt::format("{}_{}", stem, ++suffix_);
+    while (names_.contains(name) || (in_whole_file && body_names_.contains(name)))
+      name = fmt::format("{}_{}", stem, ++suffix_);
     if (in_whole_file) body_names_.insert(name);
     return *names_.insert(std::move(name)).first;
   }
@@ -194,9 +220,11 @@ class GraphWriter {
     WrittenBody& written = entry->second;
     if (!is_new) return written;
     const Graph& graph = program_.graph(id);
-    written.name = unused_name(detail::is_identifier(graph.name()) ? graph.name() : "body", is_invoked);
+    written.name =
+        unused_name(detail::is_identifier(graph.name()) ? graph.name() : "body", is_invoked);
     written.json = fmt::format(R"({{"name":"{}","graph":)", written.name);
-    GraphWriter(program_, graph, body_names_, written.json).write(original ? std::optional(field<JsonObject>(*original, "graph")) : std::nullopt);
+    GraphWriter(program_, graph, body_names_, written.json)
+        .write(original ? std::optional(field<JsonObject>(*original, "graph")) : std::nullopt);
     written.json += '}';
     return written;
   }
@@ -204,9 +232,11 @@ class GraphWriter {
   void write_call_arguments(const Node& node, std::optional<JsonObject> original_body) {
     const std::span<const Operand> operands = graph_.operands(node);
     const WrittenBody& called = body(operands[0].graph(), original_body, true);
-    const bool has_kinds = field_or<int64_t>(field<JsonObject>(source_.exported, "schema_version"), "minor", 0) > 2;
+    const bool has_kinds =
+        field_or<int64_t>(field<JsonObject>(source_.exported, "schema_version"), "minor", 0) > 2;
     const auto append_argument = [&](std::string_view json) {
-      append_item(fmt::format(R"({{"name":"","arg":{}{}}})", json, has_kinds ? R"(,"kind":1)" : ""));
+      append_item(
+          fmt::format(R"({{"name":"","arg":{}{}}})", json, has_kinds ? R"(,"kind":1)" : ""));
     };
     out_ += '[';
     append_argument(fmt::format(R"({{"as_graph":{}}})", called.json));
@@ -220,21 +250,26 @@ class GraphWriter {
     if (node.location == nullptr) return "{}";
     nlohmann::json metadata = nlohmann::json::object();
     if (!node.location->stack.empty()) metadata["stack_trace"] = node.location->stack;
-    if (const std::string_view module = node.location->module; !module.empty() && module.find_first_of(",;") == std::string_view::npos) {
-      metadata["nn_module_stack"] = fmt::format("L__self__,,torch.nn.Module;L__self__{0},{0},torch.nn.Module", module);
+    if (const std::string_view module = node.location->module;
+        !module.empty() && module.find_first_of(",;") == std::string_view::npos) {
+      metadata["nn_module_stack"] =
+          fmt::format("L__self__,,torch.nn.Module;L__self__{0},{0},torch.nn.Module", module);
     }
     return metadata.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   }
 
   void write_new_call(NodeId id) {
     const Node& node = graph_.node(id);
-    if (node.op->higher_order != HigherOrder::invoke_subgraph) throw UsageError("the program has a node that is not from its file");
+    if (node.op->higher_order != HigherOrder::invoke_subgraph)
+      throw UsageError("the program has a node that is not from its file");
     out_ += R"({"target":"torch.ops.higher_order.invoke_subgraph","inputs":)";
     write_call_arguments(node, std::nullopt);
     out_ += R"(,"outputs":[)";
     for (uint32_t at = 0; at < node.result_count; ++at) append_item(argument_json(node.result(at)));
-    out_ += fmt::format(R"(],"metadata":{},"is_hop_single_tensor_return":false)", call_metadata(node));
-    if (find_field(source_.nodes.front().json, "name")) out_ += R"(,"name":)" + json_string(unused_name(graph_.display_name(id), false));
+    out_ +=
+        fmt::format(R"(],"metadata":{},"is_hop_single_tensor_return":false)", call_metadata(node));
+    if (find_field(source_.nodes.front().json, "name"))
+      out_ += R"(,"name":)" + json_string(unused_name(graph_.display_name(id), false));
     out_ += '}';
   }
 
@@ -250,11 +285,14 @@ class GraphWriter {
         if (!was[at].is_value()) continue;
         Context& context = program_.context();
         renaming[before.label(was[at].value()).name] =
-            became_constant ? Operand(context.intern(context.constant(now[0].constant()).items()[at - 1])) : now[at];
+            became_constant
+                ? Operand(context.intern(context.constant(now[0].constant()).items()[at - 1]))
+                : now[at];
       }
       now = now.subspan(became_constant ? 1 : was.size());
     });
-    for (uint32_t at = 0; at < node.result_count; ++at) renaming[before.label(original.result(at)).name] = node.result(at);
+    for (uint32_t at = 0; at < node.result_count; ++at)
+      renaming[before.label(original.result(at)).name] = node.result(at);
     return renaming;
   }
 
@@ -267,11 +305,14 @@ class GraphWriter {
     std::span<const Operand> graphs = graph_.operands(node);
     copy_object(out_, source_.nodes[tag].json, [&](std::string_view key, Json value) {
       if (std::string_view name; key == "name" && value.get(name) == simdjson::SUCCESS) {
-        const bool is_result = renaming.contains(name) && renaming.at(name).is_value() && graph_.producer(renaming.at(name).value()) == id;
-        out_ += json_string(is_result ? std::string(graph_.label(renaming.at(name).value()).name) : unused_name(name, false));
+        const bool is_result = renaming.contains(name) && renaming.at(name).is_value() &&
+                               graph_.producer(renaming.at(name).value()) == id;
+        out_ += json_string(is_result ? std::string(graph_.label(renaming.at(name).value()).name)
+                                      : unused_name(name, false));
       } else if (key == "inputs" && node.op->higher_order == HigherOrder::invoke_subgraph) {
         JsonObject original_body;
-        const bool has_body = value.at_pointer("/0/arg/as_graph").get(original_body) == simdjson::SUCCESS;
+        const bool has_body =
+            value.at_pointer("/0/arg/as_graph").get(original_body) == simdjson::SUCCESS;
         write_call_arguments(node, has_body ? std::optional(original_body) : std::nullopt);
       } else if (key == "inputs") {
         copy_arguments(as<JsonArray>(value, key), renaming, graphs);
@@ -284,14 +325,16 @@ class GraphWriter {
     });
   }
 
-  void copy_arguments(JsonArray arguments, const Renaming& renaming, std::span<const Operand> graphs) {
+  void copy_arguments(JsonArray arguments, const Renaming& renaming,
+                      std::span<const Operand> graphs) {
     out_ += '[';
     for (const Json named : arguments) {
       separate(out_);
-      copy_object(out_, as<JsonObject>(named, "an argument"), [&](std::string_view key, Json value) {
-        if (key == "arg") copy_argument(value, renaming, &graphs);
-        return key == "arg";
-      });
+      copy_object(out_, as<JsonObject>(named, "an argument"),
+                  [&](std::string_view key, Json value) {
+                    if (key == "arg") copy_argument(value, renaming, &graphs);
+                    return key == "arg";
+                  });
     }
     out_ += ']';
   }
@@ -315,7 +358,8 @@ Renaming renamed_outputs(JsonObject original, const Graph& root) {
     const Operand now = root.outputs()[position++];
     JsonObject fields;
     if (chosen(output, "an output").value.get(fields) != simdjson::SUCCESS) continue;
-    renaming[field_or<std::string_view>(fields, "name", field_or<std::string_view>(fields, "as_name", ""))] = now;
+    renaming[field_or<std::string_view>(fields, "name",
+                                        field_or<std::string_view>(fields, "as_name", ""))] = now;
   }
   renaming.erase("");
   return renaming;
@@ -336,7 +380,8 @@ std::string write_json(const Program& program) {
   };
   const auto write_module = [&](std::string_view key, Json value) {
     if (key == "graph") root.write(original);
-    if (key == "signature" && value.is_object()) copy_object(out, as<JsonObject>(value, key), write_signature);
+    if (key == "signature" && value.is_object())
+      copy_object(out, as<JsonObject>(value, key), write_signature);
     return key == "graph" || (key == "signature" && value.is_object());
   };
   copy_object(out, exported, [&](std::string_view key, Json) {

@@ -23,7 +23,8 @@ class ConstantStore {
   void drop(StorageId storage);
 
   /// The element at `offset`, if the storage is held and was made with that dtype.
-  std::optional<Argument> element(StorageId storage, std::optional<DType> dtype, int64_t offset) const;
+  std::optional<Argument> element(StorageId storage, std::optional<DType> dtype,
+                                  int64_t offset) const;
 
   /// Gives the contiguous `tensor`, whose storage is new, these scalars as its contents, and
   /// returns it with its storage marked. Returns it as it was if it is too large or of an untracked

@@ -16,8 +16,8 @@ struct Location {
   std::string_view stack;
 };
 
-/// The innermost frame of a Python traceback that lies outside PyTorch itself, or else the innermost
-/// of all, as `model.py:41`.
+/// The innermost frame of a Python traceback that lies outside PyTorch itself, or else the
+/// innermost of all, as `model.py:41`.
 std::string user_source_line(std::string_view stack);
 
 }  // namespace refold

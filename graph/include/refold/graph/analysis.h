@@ -26,8 +26,8 @@ struct FoldOptions {
   /// Called now and then with the name of a step and how much of it is done, from 0 to 1. An
   /// exception from it cancels the work.
   std::function<void(std::string_view step, double done)> progress;
-  /// For a builder: why the node with this tag has unknown effects, to follow its operator's name in
-  /// a `Refusal`, such as `is not a function of PyTorch`.
+  /// For a builder: why the node with this tag has unknown effects, to follow its operator's name
+  /// in a `Refusal`, such as `is not a function of PyTorch`.
   std::function<std::string(Tag node)> why_unknown;
 };
 

@@ -43,7 +43,8 @@ class GraphBuilder {
   struct NewValue {
     /// A tensor of the builder's mode; those with equal storage ids alias, so a view is
     /// `FakeTensor{meta, base.storage}`. Or a scalar, symbolic or not. Or, for anything else, none
-    /// or bytes that describe it. Only tensors and integers enter a region, and only tensors leave it.
+    /// or bytes that describe it. Only tensors and integers enter a region, and only tensors leave
+    /// it.
     Argument value;
     Tag tag = no_tag;
     /// A label, which need not be unique.

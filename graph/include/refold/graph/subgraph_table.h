@@ -30,7 +30,8 @@ class SubgraphTable {
   /// `inputs` and `settings` are what it was entered with.
   /// A new body without a name is called `subgraph_0`, `subgraph_1` and so on. The bodies
   /// that it calls need not have come from this table.
-  GraphId install(std::string_view function, Graph body, std::span<const Argument> inputs, SettingsId settings);
+  GraphId install(std::string_view function, Graph body, std::span<const Argument> inputs,
+                  SettingsId settings);
 
   /// How many distinct bodies there are, and how many of them `function` has.
   size_t size() const;
