@@ -108,7 +108,7 @@ def main() -> None:
         if options.run_time:
             ratio = in_fresh_process("run", layers, options.width, options.train)["ratio"]
             print(
-                f"{layers} layers of width {options.width}: refold's model takes {ratio:.3f} times as long"
+                f"{layers} layers, width {options.width}: run time {ratio:.3f} of plain Inductor's"
             )
             continue
         for way in options.ways:

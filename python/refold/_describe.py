@@ -95,7 +95,7 @@ class Description:
         return self._graph.find_regions(name, self._settings.min_nodes)
 
     def _find_unexplained_writes(self) -> set[int]:
-        """Storages whose version counters moved in Dynamo's run, with no node known to write them."""
+        """Storages whose versions moved in Dynamo's run, with no node known to write them."""
 
         def tensors(nodes: Any) -> list[torch.Tensor]:
             found: list[Any] = []
@@ -149,7 +149,8 @@ class Description:
         if not isinstance(argument, tuple | list | slice):
             return items[0]
         # A schema makes no difference between a tuple and a list, but indexing does.
-        return items[1:] if has_schema and len(items) == len(argument) + 1 else items
+        is_flat = not isinstance(argument, slice) and len(items) == len(argument) + 1
+        return items[1:] if has_schema and is_flat else items
 
     def _track_state(self, node: fx.Node, known: Behaviour) -> None:
         if node.target is torch._C._set_grad_enabled and isinstance(node.args[0], bool):

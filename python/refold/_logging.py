@@ -53,7 +53,7 @@ def connect() -> None:
 
 
 def set_logs(spec: str = "", **channels: bool) -> None:
-    """Replaces the log spec: `set_logs("hierarchical_compile,+cache")` or `set_logs(guards=True)`."""
+    """Sets the log spec: `set_logs("hierarchical_compile,+cache")` or `set_logs(guards=True)`."""
     _install_handler()
     named = (name if is_on else f"-{name}" for name, is_on in channels.items())
     _apply(",".join(filter(None, [spec, *named])), _torch_wants_channel())

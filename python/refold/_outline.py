@@ -47,9 +47,8 @@ class Outliner:
     def outline(self, calls: list[_core.Call]) -> None:
         carriers = self._symbol_carriers(calls[0])
         if carriers is None:
-            _core.log(
-                f"the region from {self._described.nodes[calls[0].nodes[0]].name} stays unfolded: no operand gives one of its symbols"
-            )
+            first = self._described.nodes[calls[0].nodes[0]].name
+            _core.log(f"the region from {first} stays unfolded: no input gives one of its symbols")
             return
         name = next(name for name in self._names if not hasattr(self._module, name))
         self._module.add_module(name, self._body(calls[0], carriers))

@@ -40,7 +40,7 @@ def observe(run, model, inputs, trains):
 
 @pytest.fixture
 def matches_eager(channel):
-    """Compiles a copy of the model, compares it with eager, and returns how many calls were made."""
+    """Compiles a copy of the model, compares it with eager, and returns the number of calls."""
 
     def check(
         model, *inputs, inner="aot_eager", trains=True, min_nodes=4, tolerance=1e-5, **options

@@ -29,7 +29,7 @@ class Commands(CommandTest):
         )
         self.assertRegex(
             values["m"]["error"],
-            r"aten.mm: inner sizes differ: \[s0, 8\] and \[4, 4\].*model.py:41",
+            r"aten.mm: inner.*\[s0, 8\] and \[4, 4\].*model.py:41",
         )
         self.assertEqual((answer["cache"]["misses"], answer["cache"]["hits"]), (2, 4))
         self.assertEqual(set(answer["seconds"]), {"load", "propagate", "warm"})

@@ -172,7 +172,8 @@ class BadFiles(CommandTest):
             )
             return self.write(
                 "a.txt",
-                f"graph g0(a) {{ return a }}\n{''.join(bodies)}input x: bool[]; invoke_subgraph(@g{depth}, x)",
+                f"graph g0(a) {{ return a }}\n{''.join(bodies)}"
+                f"input x: bool[]; invoke_subgraph(@g{depth}, x)",
             )
 
         self.refuses(["analyze", nested(70, 1)], "limit of 64", limit=limit)
