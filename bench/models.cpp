@@ -58,7 +58,7 @@ void time_parsing(benchmark::State& state, const pt2::PaddedText& text) {
 }  // namespace
 
 void register_model(const std::string& name, const MakeProgram& make) {
-  const auto in_ms = [&](const std::string& what, auto run) {
+  const auto in_ms = [&](const std::string& what, const auto& run) {
     return add(name + '/' + what, run)->Unit(benchmark::kMillisecond);
   };
   in_ms("first_pass", [=](benchmark::State& state) {

@@ -161,7 +161,7 @@ std::pair<tools::Report, std::vector<std::vector<RegionCall>>> FxGraph::find_reg
   options.why_unknown = [this](Tag node) { return refusals_.at(node); };
   Regions regions = builder_.find_regions(options);
   return {{.name = name, .analysis = std::move(regions.analysis), .cache = mode_.cache().stats()},
-          std::move(regions.calls)};
+          regions.calls};
 }
 
 }  // namespace refold::python

@@ -27,8 +27,8 @@ struct ExampleCall {
 class CompileCacheTest : public ::testing::Test {
  protected:
   Wrapped wrap(CompileOptions options = {},
-               std::function<void(CompileRequest&)> while_compiling = {},
-               std::function<void()> while_running = {},
+               const std::function<void(CompileRequest&)>& while_compiling = {},
+               const std::function<void()>& while_running = {},
                const StackFrame& definition = {"f", "model.py", 3}) {
     const auto compile = [=, this](CompileRequest& request) -> Wrapped::Artifact {
       ++compiles;

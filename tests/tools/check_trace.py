@@ -24,7 +24,7 @@ class Traces(CommandTest):
         for shown in ("[0/0]", "[0/1]", "[1/0_1]", "[!3/2/0]", "model.toy"):
             self.assertIn(shown, self.page("index.html"))
         self.assertIn("was 4, now 8", self.page("-_0_1_0/recompile_reasons*"))
-        self.assertIn("inner sizes differ", self.page("-_0_2_0/compilation_metrics*"))
+        self.assertIn("input features differ", self.page("-_0_2_0/compilation_metrics*"))
         self.assertIn("too much memory", self.page("failures_and_restarts.html"))
         self.assertIn("toy.gate", self.page("-_0_0_0/graph_after_folding*"))
         self.assertIn("0.25", self.page("-_0_0_0/mismatches*"))

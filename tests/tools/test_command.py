@@ -43,7 +43,7 @@ class Commands(CommandTest):
         self.assertEqual(self.answer("analyze", DEMO, "--marked-only")["bodies"], [])
 
     def test_analyze_reports_constraints(self):
-        text = "symbol s0(hint=8, min=2); input x: float32[s0]; input w: float32[8]; y = aten.add(x, w)"
+        text = "symbol s0(hint=8, min=2); input x: int8[s0]; input w: int8[8]; aten.add(x, w)"
         self.assertIn(
             "x.size(0) is specialised by the guard s0 == 8",
             self.run_program("analyze", self.write("a", text)).stdout,

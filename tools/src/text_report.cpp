@@ -93,7 +93,7 @@ void TextPage::section(std::string_view title) {
   line(title, Tone::strong);
 }
 
-std::string TextPage::shortened(std::string text) const {
+std::string TextPage::shortened(const std::string& text) const {
   const std::string_view start = detail::first_characters(text, 160);
   return style_.lists_all || start.size() == text.size() ? text : std::string(start) + "...";
 }

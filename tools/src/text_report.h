@@ -29,7 +29,7 @@ class TextPage {
            Tone::faint);
   }
   /// Cuts a long list of names short, unless all is to be listed.
-  std::string shortened(std::string text) const;
+  std::string shortened(const std::string& text) const;
 
   std::string text() && { return std::move(text_); }
 

@@ -11,7 +11,7 @@ std::string at_source(std::string_view source) {
 
 std::string describe_fault(const Verdict& verdict) {
   if (verdict.body.empty()) return "";
-  const std::string body = fmt::format("; in body {}", verdict.body);
+  std::string body = fmt::format("; in body {}", verdict.body);
   if (verdict.inner_op == nullptr) return body;
   return fmt::format("{}, because of {}{}", body, verdict.inner_op->name(),
                      at_source(verdict.inner_source));

@@ -89,6 +89,7 @@ void put_into_words(NearMiss& miss) {
 
 std::vector<std::string> log_lines(const Analysis& analysis) {
   std::vector<std::string> lines;
+  lines.reserve(analysis.mismatches.size() + analysis.refusals.size());
   for (const NearMiss& miss : analysis.mismatches) {
     lines.push_back(fmt::format("not shared: {}, which costs {} nodes: {}. {}", miss.summary,
                                 miss.cost, to_string(miss.mismatch), miss.advice));

@@ -318,6 +318,7 @@ class Folder {
   // Each marked body is compared with the closest of those that are called more often or earlier.
   void explain_marked_bodies() {
     std::vector<uint32_t> order;
+    order.reserve(marked_calls_.size());
     for (const auto& [number, calls] : marked_calls_) order.push_back(number);
     std::ranges::stable_sort(order, std::greater(),
                              [&](uint32_t number) { return marked_calls_[number].size(); });

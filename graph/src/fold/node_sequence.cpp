@@ -76,6 +76,16 @@ void NodeSequence::find_lifetimes() {
     ++crossing[defined];
     --crossing[used_until[at]];
   }
+  // A cut between a tensor and a write to it would keep that write in the caller.
+  constexpr uint32_t write_weight = 3;
+  for (uint32_t at = 0; at < size(); ++at) {
+    for (const StorageId written : facts.written(NodeId{at})) {
+      const uint32_t storage = encoder.storage(written);
+      if (storage == RegionEncoder::no_storage || storage_defined_by[storage] == 0) continue;
+      crossing[storage_defined_by[storage]] += write_weight;
+      crossing[at + 1] -= write_weight;
+    }
+  }
   std::partial_sum(crossing.begin(), crossing.end(), crossing.begin());
 }
 

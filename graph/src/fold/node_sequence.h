@@ -42,7 +42,7 @@ struct NodeSequence {
   std::vector<uint32_t> storage_defined_by;
   /// By value, the next node that changes its storage's metadata. Empty if no node does.
   std::vector<uint32_t> changed_at;
-  /// By cut, how many results are live across it.
+  /// By cut, how many results are live across it, with extra for those still to be written.
   std::vector<uint32_t> crossing;
   /// By cut, the cut just after the node that opened the innermost scope, or 0. Empty without
   /// scopes.

@@ -67,7 +67,7 @@ PaddedText PaddedText::read_file(const fs::path& path) {
     const size_t count = std::fread(block.data(), 1, block.size(), file.get());
     streamed.append(block, 0, count);
     // No text holds a zero byte, so an endless device is not read to the limit.
-    if (count == 0 || std::memchr(block.data(), 0, count) != nullptr) break;
+    if (count == 0 || block.find('\0') < count) break;
   }
   if (std::ferror(file.get()) != 0) throw_unreadable();
   return PaddedText(streamed);
