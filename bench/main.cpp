@@ -6,6 +6,11 @@
 
 int main(int argc, char** argv) {
   using namespace refold::bench;
+  // A flag of the user's comes later, and so overrides this one.
+  std::string brief = "--benchmark_min_time=0.1";
+  std::vector<char*> arguments{argv[0], brief.data()};
+  arguments.insert(arguments.end(), argv + 1, argv + argc++);
+  argv = arguments.data();
   benchmark::Initialize(&argc, argv);
   try {
     for (int at = 1; at < argc; ++at) {

@@ -77,6 +77,7 @@ TEST(Rules, TheCpuAttentionKernelTakesOneSharedHead) {
 
 TEST(Rules, ViewsAndCopies) {
   EXPECT_EQ(one_call("float32[4, 6]", "slice(x, 1, -5, 100, 2)"), "float32[4, 3][6, 2]+1 view");
+  EXPECT_EQ(one_call("float32[0]", "slice(x, 0, -1)"), "float32[0][1] view");
   EXPECT_EQ(one_call("float32[4, 6]", "numpy_T(x)"), "float32[6, 4][1, 6] view");
   EXPECT_EQ(one_call("float32[4, 6]", "diagonal_copy(x, 1)"), "float32[4][1]");
   EXPECT_EQ(one_call("float32[4, 6] strides [1, 4]", "reshape(x, [2, 2, 6])"),

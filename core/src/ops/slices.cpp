@@ -26,7 +26,7 @@ std::optional<Size> clamped_bound(Size bound, Size size) {
   if (!bound.is_symbolic() && bound.integer() < SymInt::min_integer) return 0;
   const std::optional<Size> position = from_front(bound, size);
   if (!position) return position;
-  return position->is(bound) ? min(bound, size) : max(*position, 0);
+  return max(min(*position, size), 0);
 }
 
 Tensor part(const Tensor& self, int64_t dim, Size start, Size length) {

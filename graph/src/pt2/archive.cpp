@@ -1,6 +1,7 @@
 #include "pt2/archive.h"
 
 #include <fmt/core.h>
+#include <sys/mman.h>
 #include <zip.h>
 
 #include <algorithm>
@@ -38,12 +39,19 @@ bool is_added_by_macos(std::string_view name) {
 
 }  // namespace
 
+void prefer_huge_pages(void* buffer, size_t bytes) {
+  constexpr size_t huge_page = size_t{2} << 20;
+  if (std::align(huge_page, huge_page, buffer, bytes) != nullptr)
+    madvise(buffer, bytes, MADV_HUGEPAGE);
+}
+
 PaddedText::PaddedText(uint64_t size) : size_(size) {
   if (size > limits::max_graph_bytes) {
     detail::throw_past_limit(fmt::format("a graph of {} bytes", size), limits::max_graph_bytes,
                              "max_graph_bytes");
   }
   bytes_ = std::make_unique_for_overwrite<char[]>(size + parser_padding);
+  prefer_huge_pages(bytes_.get(), size);
   std::memset(bytes_.get() + size, 0, parser_padding);
 }
 

@@ -11,6 +11,10 @@ struct zip;
 
 namespace refold::pt2 {
 
+/// For a large buffer that is about to be filled: faults on small pages would cost more than
+/// parsing.
+void prefer_huge_pages(void* buffer, size_t bytes);
+
 /// Bytes with room after them for the JSON parser, which reads ahead.
 class PaddedText {
  public:

@@ -44,6 +44,13 @@ std::string with_floats_marked(std::string_view text) {
 Json parse_json(simdjson::dom::document& document, const PaddedText& padded) {
   const std::string_view text = detail::without_byte_order_mark(padded.view());
   simdjson::dom::parser parser;
+  if (document.allocate(text.size()) != simdjson::SUCCESS ||
+      parser.allocate(text.size()) != simdjson::SUCCESS) {
+    throw std::bad_alloc();
+  }
+  prefer_huge_pages(document.tape.get(), 2 * text.size());
+  prefer_huge_pages(document.string_buf.get(), text.size());
+  prefer_huge_pages(parser.implementation->structural_indexes.get(), text.size());
   Json root;
   auto error = parser.parse_into_document(document, text.data(), text.size(), false).get(root);
   if (error == simdjson::TAPE_ERROR || error == simdjson::NUMBER_ERROR) {
