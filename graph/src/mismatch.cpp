@@ -48,10 +48,11 @@ std::string_view to_string(MismatchKind kind) {
 }
 
 std::string_view to_string(RefusalReason reason) {
-  constexpr std::array names = {"writes_input",   "result_aliases_input", "results_alias",
-                                "splits_scope",   "unknown_operator",     "failed_node",
-                                "data_dependent", "changes_metadata",     "unsupported_value",
-                                "no_results",     "repeated_effect"};
+  constexpr std::array names = {"writes_input",    "result_aliases_input", "results_alias",
+                                "splits_scope",    "unknown_operator",     "failed_node",
+                                "data_dependent",  "changes_metadata",     "unsupported_value",
+                                "no_results",      "repeated_effect",      "effect_token",
+                                "partial_gradient"};
   return names.at(static_cast<size_t>(reason));
 }
 

@@ -15,6 +15,7 @@ from refold import _core, _logging
 from refold._describe import Description, Settings
 from refold._outline import Outliner
 from refold._programs import warn_if_untested
+from refold._training import Training
 from refold._values import example
 
 
@@ -77,7 +78,7 @@ class Backend:
             for node in module.graph.nodes
         )
         trains = (torch.is_grad_enabled() or turns_grad_on) and _needs_gradient(module)
-        has_folded = self._fold(module)
+        has_folded = self._fold(module, trains)
         self.seconds += time.perf_counter() - start
         if not (has_folded and trains):
             return self._hand_on(module, inputs, options)
@@ -86,7 +87,7 @@ class Backend:
         with _safe_gradients():
             return self._hand_on(module, inputs, options)
 
-    def _fold(self, module: fx.GraphModule) -> bool:
+    def _fold(self, module: fx.GraphModule, trains: bool) -> bool:
         if len(module.graph.nodes) < 2 * self._min_nodes:
             return False
         settings = Settings(
@@ -96,10 +97,14 @@ class Backend:
             allows_data_dependence=False,
         )
         described = Description(module, settings)
-        bodies = described.find_regions("torch.compile")[1]
+        training = Training(module, described) if trains else None
+        bodies = described.find_regions(
+            "torch.compile", training.find_partial_gradient if training else None
+        )[1]
+        cloned = [training.operands_to_clone(calls) if training else set() for calls in bodies]
         outliner = Outliner(module, described, _identifiers(), keeps_examples=False)
-        for calls in bodies:
-            outliner.outline(calls)
+        for calls, positions in zip(bodies, cloned, strict=True):
+            outliner.outline(calls, positions)
         if bodies:
             module.recompile()
         return bool(bodies)

@@ -5,7 +5,7 @@ A node that returns a tuple and the `getitem` nodes that take it apart count as 
 
 import operator
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +48,8 @@ class Settings:
     allows_data_dependence: bool = True
     # The inputs that need a gradient although their examples do not say so.
     trained: Collection[str] = ()
+    # The nodes that something outside the graph refers to by name.
+    named: Collection[str] = ()
 
 
 def _items(node: fx.Node) -> list[Any] | None:
@@ -86,13 +88,17 @@ class Description:
         self._state_changes = 0
         self._lines: dict[str, str] = {}
         calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
-        self._behaviours = {node: behaviour(node, settings.pure) for node in calls}
+        self.behaviours = {node: behaviour(node, settings.pure) for node in calls}
         self._written_unseen = self._find_unexplained_writes()
         for node in module.graph.nodes:
             self._add(node)
+            if node.name in settings.named and node in self.numbers:
+                self._graph.add_output(self.numbers[node])
 
-    def find_regions(self, name: str) -> tuple[_core.Report, list[list[_core.Call]]]:
-        return self._graph.find_regions(name, self._settings.min_nodes)
+    def find_regions(
+        self, name: str, check: Callable[[list[int], list[int]], int | None] | None = None
+    ) -> tuple[_core.Report, list[list[_core.Call]]]:
+        return self._graph.find_regions(name, self._settings.min_nodes, check)
 
     def _find_unexplained_writes(self) -> set[int]:
         """Storages whose versions moved in Dynamo's run, with no node known to write them."""
@@ -103,11 +109,11 @@ class Description:
             return [value for value in found if is_plain_tensor(value) and not value.is_inference()]
 
         made = {
-            storage_key(tensor) for tensor in tensors(list(self._behaviours)) if tensor._version > 0
+            storage_key(tensor) for tensor in tensors(list(self.behaviours)) if tensor._version > 0
         }
         explained = [
             known.written if not known.refusal else node.args
-            for node, known in self._behaviours.items()
+            for node, known in self.behaviours.items()
         ]
         return made - {storage_key(tensor) for tensor in tensors(explained)}
 
@@ -193,7 +199,7 @@ class Description:
         return ""
 
     def _add_call(self, node: fx.Node) -> None:
-        known, items = self._behaviours[node], _items(node)
+        known, items = self.behaviours[node], _items(node)
         results = [example(node)] if items is None else items
         call = _core.Node()
         call.op = known.name

@@ -1,7 +1,7 @@
 """Rewrites an FX graph in place, so that each region becomes an `invoke_subgraph` call."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import sympy
@@ -44,7 +44,8 @@ class Outliner:
             if value.node.op == "placeholder" and isinstance(value.example, torch.SymInt)
         }
 
-    def outline(self, calls: list[_core.Call]) -> None:
+    def outline(self, calls: list[_core.Call], cloned: Collection[int] = ()) -> None:
+        """`cloned` has the positions of the operands that are passed as copies."""
         carriers = self._symbol_carriers(calls[0])
         if carriers is None:
             first = self._described.nodes[calls[0].nodes[0]].name
@@ -53,7 +54,7 @@ class Outliner:
         name = next(name for name in self._names if not hasattr(self._module, name))
         self._module.add_module(name, self._body(calls[0], carriers))
         for call in calls:
-            self._replace(call, carriers, name)
+            self._replace(call, carriers, name, cloned)
 
     def _symbol_carriers(self, call: _core.Call) -> list[int] | None:
         """Inputs to pass for the symbols that the operands have only inside larger expressions."""
@@ -109,7 +110,9 @@ class Outliner:
         body.output(tuple(copies[result] for result in results))
         return fx.GraphModule(torch.nn.Module(), body)
 
-    def _replace(self, call: _core.Call, carriers: list[int], name: str) -> None:
+    def _replace(
+        self, call: _core.Call, carriers: list[int], name: str, cloned: Collection[int]
+    ) -> None:
         graph, values = self._graph, self._described.values
         moved = self._moved_nodes(call)
         last = self._described.nodes[call.nodes[-1]]
@@ -117,6 +120,8 @@ class Outliner:
         labels = {key: last.meta[key] for key in _LABELS if key in last.meta}
         operands = [min(values[number].readers) for number in [*call.operands, *carriers]]
         with graph.inserting_before(last):
+            for position in sorted(cloned):
+                operands[position] = graph.call_method("clone", (operands[position],))
             body = graph.get_attr(name)
             made = graph.call_function(invoke_subgraph, (body, name, *operands))
             items = [

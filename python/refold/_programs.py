@@ -42,12 +42,15 @@ def _describe(
     program: Any, module: fx.GraphModule, min_nodes: int, pure: Collection[str]
 ) -> Description:
     trained: set[str] = set()
+    named: set[str] = set()
     if isinstance(program, ExportedProgram):
         parameters = program.graph_signature.inputs_to_parameters
         trained = {
             name for name, key in parameters.items() if program.state_dict[key].requires_grad
         }
-    return Description(module, Settings(min_nodes, pure, trained=trained))
+        signatures = [entry.signature for entry in program.module_call_graph if entry.signature]
+        named = {value.name for call in signatures for value in (*call.inputs, *call.outputs)}
+    return Description(module, Settings(min_nodes, pure, trained=trained, named=named))
 
 
 def _copy_graph(module: fx.GraphModule) -> fx.GraphModule:

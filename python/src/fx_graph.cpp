@@ -12,8 +12,10 @@ namespace refold::python {
 
 void FxGraph::declare_symbol(const std::string& name, std::optional<int64_t> hint, int64_t min,
                              int64_t max) {
-  mode_.shapes().create_symbol(
-      name, {hint, std::min(min, hint.value_or(min)), std::max(max, hint.value_or(max))});
+  // The rules call their own symbols `u0` and so on, as PyTorch does.
+  symbols_[name] = mode_.shapes().create_symbol(
+      hint ? name : "recorded_" + name,
+      {hint, std::min(min, hint.value_or(min)), std::max(max, hint.value_or(max))});
 }
 
 Argument FxGraph::scalar(nb::handle value) {
@@ -37,9 +39,9 @@ Argument FxGraph::scalar(nb::handle value) {
   ShapeEnv& shapes = mode_.shapes();
   try {
     return expressions_[text] = parse_expression(text, shapes, [&](std::string_view name) {
-             if (shapes.find_symbol(name) == nullptr)
-               throw UsageError("the symbol is not declared");
-             return Argument(shapes.find_symbol(name)->value);
+             const auto found = symbols_.find(name);
+             if (found == symbols_.end()) throw UsageError("the symbol is not declared");
+             return Argument(found->second);
            });
   } catch (const Error&) {
     // Sizes are only compared, so a symbol of its own does for one that cannot be read.
@@ -156,8 +158,8 @@ uint32_t FxGraph::add_node(const FxNode& node) {
 }
 
 std::pair<tools::Report, std::vector<std::vector<RegionCall>>> FxGraph::find_regions(
-    const std::string& name, uint32_t min_nodes) {
-  FoldOptions options{.min_nodes = min_nodes, .max_depth = 1};
+    const std::string& name, uint32_t min_nodes, const GradientCheck& check) {
+  FoldOptions options{.min_nodes = min_nodes, .max_depth = 1, .find_partial_gradient = check};
   options.why_unknown = [this](Tag node) { return refusals_.at(node); };
   Regions regions = builder_.find_regions(options);
   return {{.name = name, .analysis = std::move(regions.analysis), .cache = mode_.cache().stats()},

@@ -56,6 +56,8 @@ struct FxNode {
   std::string name, source, module;
 };
 
+using GradientCheck = decltype(FoldOptions::find_partial_gradient);
+
 class FxGraph {
  public:
   void declare_symbol(const std::string& name, std::optional<int64_t> hint, int64_t min,
@@ -67,7 +69,7 @@ class FxGraph {
 
   /// Nodes and values are tagged with their numbers. Bodies do not nest.
   std::pair<tools::Report, std::vector<std::vector<RegionCall>>> find_regions(
-      const std::string& name, uint32_t min_nodes);
+      const std::string& name, uint32_t min_nodes, const GradientCheck& check);
 
  private:
   Argument scalar(nb::handle value);
@@ -80,6 +82,7 @@ class FxGraph {
   GraphBuilder builder_{mode_};
   std::vector<Argument> values_;
   std::map<uint64_t, StorageId> storages_;
+  std::map<std::string, SymInt, std::less<>> symbols_;
   std::map<std::string, Argument> expressions_;
   std::vector<std::string> refusals_;
 };

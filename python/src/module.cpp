@@ -1,4 +1,5 @@
 // The extension module `refold._core`. It holds no logic of its own.
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -103,7 +104,7 @@ void bind_graphs(nb::module_& module) {
       .def("add_input", &FxGraph::add_input, "value"_a.none(), "name"_a)
       .def("add_node", &FxGraph::add_node)
       .def("add_output", &FxGraph::add_output)
-      .def("find_regions", &FxGraph::find_regions);
+      .def("find_regions", &FxGraph::find_regions, "name"_a, "min_nodes"_a, "check"_a.none());
   module.def("knows_dtype", [](std::string_view name) { return parse_dtype(name).has_value(); });
   module.def("user_source_line", &user_source_line);
 }

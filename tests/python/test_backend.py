@@ -59,6 +59,7 @@ TRAPS = {
     "split": lambda b, h, x, i: torch.cat(h.chunk(2, -1)[::-1], -1),
     "unknown_callable": lambda b, h, x, i: opaque(h, i),
     "grad_mode": in_no_grad,
+    "conjugate": lambda b, h, x, i: torch.fft.ifft(torch.fft.fft(h).conj() * 2).real * 1,
     "autocast": under_autocast,
 }
 
@@ -66,6 +67,37 @@ TRAPS = {
 @pytest.mark.parametrize("name", TRAPS)
 def test_near_misses_match_eager(matches_eager, name):
     assert matches_eager(Stack(TRAPS[name]), torch.randn(5, 8, requires_grad=True)) >= 3
+
+
+class Logged(Stack):
+    """Each block also gives a norm that is reported and never trained."""
+
+    def forward(self, x):
+        norms = []
+        for block in self.blocks:
+            x = (x @ block["up"].weight).sin().mul(2).tanh().neg().sin()
+            norms.append(x.pow(2).sum(1).sqrt())
+        return x, torch.stack(norms).detach()
+
+
+def test_a_result_without_a_gradient_makes_no_nan(matches_eager, channel):
+    padded = torch.cat([torch.randn(4, 8), torch.zeros(1, 8)]).requires_grad_()
+    assert matches_eager(Logged(None), padded) >= 3
+    assert "gradient may be missing" in channel.text
+
+
+class Averaged(Stack):
+    def forward(self, x):
+        mean = self.blocks[0]["norm"].running_mean
+        for block in self.blocks:
+            x = block["up"](x - mean).sin().mul(2).tanh()
+        with torch.no_grad():
+            mean.lerp_(x[0], 0.1)
+        return x
+
+
+def test_an_operand_may_be_overwritten_after_its_calls(matches_eager):
+    assert matches_eager(Averaged(None), torch.randn(5, 8, requires_grad=True)) == 4
 
 
 def test_a_write_to_the_input_stays_in_the_caller(matches_eager, channel):

@@ -119,6 +119,59 @@ def test_a_folded_module_has_the_same_gradients():
     torch.testing.assert_close(observe(folded, module, inputs, True), want, rtol=1e-4, atol=1e-4)
 
 
+def fold_file(program, folder):
+    torch.export.save(program, folder / "in.pt2")
+    done = python("-m", "refold", "fold", str(folder / "in.pt2"), "-o", str(folder / "out.pt2"))
+    assert done.returncode == 0, done.stderr
+    return torch.export.load(folder / "out.pt2")
+
+
+def assert_both_folds_agree(program, x, folder):
+    for folded in (refold.fold(program), fold_file(program, folder)):
+        assert "invoke_subgraph" in str(folded)
+        with torch.no_grad():
+            torch.testing.assert_close(folded.module()(x), program.module()(x))
+
+
+def test_preserved_signatures_survive(tmp_path):
+    model, x = models.Stack(lambda b, h, x, i: h).eval(), torch.randn(5, 8)
+    program = torch.export.export(model, (x,), preserve_module_call_signature=("blocks.1.up",))
+    assert_both_folds_agree(program, x, tmp_path)
+
+
+def test_effect_tokens_stay_in_the_caller(tmp_path):
+    def prints(block, h, x, i):
+        torch.ops.aten._print("block")
+        return h
+
+    x = torch.randn(5, 8)
+    program = torch.export.export(models.Stack(prints).eval(), (x,)).run_decompositions({})
+    assert "with_effects" in str(program)
+    assert_both_folds_agree(program, x, tmp_path)
+
+
+def test_a_conjugate_view_does_not_cross_a_boundary(tmp_path):
+    class Shared(models.Stack):
+        def forward(self, x):
+            x = torch.fft.fft(x)
+            mirrored = x.conj()
+            for _ in self.blocks:
+                x = (x * mirrored).sin().mul(0.1).cos().neg().tanh()
+            return x
+
+    x = torch.randn(5, 8) / 8
+    assert_both_folds_agree(torch.export.export(Shared(None), (x,)), x, tmp_path)
+
+
+def test_two_sizes_that_depend_on_data_stay_apart():
+    class Filtered(torch.nn.Module):
+        def forward(self, x):
+            return x[x[:, 0] > 0].sum() + x[x[:, 1] > 0].sum()
+
+    report = refold.analyze(torch.export.export(Filtered(), (torch.randn(4, 8),)))
+    assert report.nodes_left == report.nodes > 0
+
+
 def test_a_model_on_the_meta_device():
     with torch.device("meta"):
         model, inputs = models.llama(32)

@@ -22,7 +22,8 @@ void Confirmed::add(Confirmed other) {
 }
 
 Confirmed Confirmer::confirm(const Copies& copies, int depth) {
-  if (copies.length < min_nodes_ || copies.saving() <= 0 || depth > max_shrinks) return {};
+  if (copies.length < options_.fold.min_nodes || copies.saving() <= 0 || depth > max_shrinks)
+    return {};
   budget_ -= std::ssize(copies.starts) * copies.length;
   WordTable encodings;
   std::vector<Group> groups;
@@ -66,7 +67,7 @@ Confirmed Confirmer::confirm_around(const Copies& copies, std::span<const uint32
   uint32_t begin = 0;
   for (size_t at = 0; at <= left_out.size(); ++at) {
     const uint32_t end = at < left_out.size() ? left_out[at] : copies.length;
-    if (end - begin >= min_nodes_) {
+    if (end - begin >= options_.fold.min_nodes) {
       Copies piece{end - begin, copies.starts};
       for (uint32_t& start : piece.starts) start += begin;
       confirmed.add(confirm(piece, depth + 1));
@@ -86,7 +87,7 @@ std::vector<uint32_t> Confirmer::unfit_calls(const Copies& copies) const {
   }
   std::vector<uint32_t> unfit;
   for (const auto& [body, its_calls] : offsets) {
-    if (may_nest_(body) && its_calls.size() * copies.starts.size() == nodes_.calls.at(body))
+    if (options_.may_nest(body) && its_calls.size() * copies.starts.size() == nodes_.calls.at(body))
       continue;
     unfit.insert(unfit.end(), its_calls.begin(), its_calls.end());
   }
@@ -103,7 +104,9 @@ bool Confirmer::is_only_calls(const Copies& copies) const {
 Confirmed Confirmer::confirm_equal(Group group, int depth) {
   Copies& copies = group.copies;
   if (copies.saving() <= 0 || is_only_calls(copies)) return {};
-  const std::vector<Objection> objections = find_objections(nodes_, copies);
+  std::vector<Objection> objections = find_objections(nodes_, copies);
+  if (objections.empty())
+    objections = find_partial_gradients(nodes_, copies, group.operands, options_.fold);
   if (!objections.empty()) {
     std::vector<uint32_t> offsets(objections.size());
     std::ranges::transform(objections, offsets.begin(), &Objection::offset);

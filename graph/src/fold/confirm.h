@@ -7,6 +7,14 @@
 
 namespace refold::detail {
 
+struct PlanOptions {
+  const FoldOptions& fold;
+  /// Whether a new body may hold a call of this one.
+  std::function<bool(GraphId)> may_nest;
+  /// Whether new bodies will be searched for repeats of their own.
+  bool searches_bodies = false;
+};
+
 /// The nodes, one in each copy, that an objection kept in the caller.
 struct KeptOut {
   RefusalReason reason;
@@ -24,10 +32,8 @@ struct Confirmed {
 
 class Confirmer {
  public:
-  /// `may_nest(body)` says whether a new body may hold a call of that one.
-  Confirmer(NodeSequence& nodes, uint32_t min_nodes, std::function<bool(GraphId)> may_nest,
-            int64_t& budget)
-      : nodes_(nodes), min_nodes_(min_nodes), may_nest_(std::move(may_nest)), budget_(budget) {}
+  Confirmer(NodeSequence& nodes, const PlanOptions& options, int64_t& budget)
+      : nodes_(nodes), options_(options), budget_(budget) {}
 
   /// The families lie within the copies. Each node that is looked at is taken from the budget.
   Confirmed confirm(const Copies& copies) { return confirm(copies, 0); }
@@ -46,8 +52,7 @@ class Confirmer {
   bool is_only_calls(const Copies& copies) const;
 
   NodeSequence& nodes_;
-  uint32_t min_nodes_;
-  std::function<bool(GraphId)> may_nest_;
+  const PlanOptions& options_;
   int64_t& budget_;
   Encoding encoding_;
 };

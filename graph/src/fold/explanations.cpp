@@ -45,7 +45,7 @@ struct RefusalWords {
 };
 
 // By `RefusalReason`.
-constexpr std::array<RefusalWords, 11> refusal_words = {{
+constexpr std::array<RefusalWords, 13> refusal_words = {{
     {"writes to a tensor from outside the region",
      "Return the new value instead of writing in place, or export after run_decompositions()."},
     {"gives a view of an input, which a region may not return",
@@ -62,11 +62,16 @@ constexpr std::array<RefusalWords, 11> refusal_words = {{
      "Keep the shapes fixed, for example by masking instead of selecting."},
     {"uses a tensor whose metadata changes in place",
      "Use the operator that returns a view instead of the in-place one."},
-    {"passes a value across the boundary that is not a tensor",
+    {"passes a value across the boundary that is not a plain tensor",
      "Compute that value before the first block."},
     {"ends a region whose results nothing uses", "Remove the unused computation."},
     {"has an effect, and two calls with equal operands could be merged",
      "Give each copy an operand of its own."},
+    {"takes an effect token, which PyTorch cannot load from inside a body",
+     "Fold the program before run_decompositions(), or move the effect out of the block."},
+    {"gives a result whose gradient may be missing or conjugated, which a call's backward pass "
+     "cannot take",
+     "Compute it outside the block, or under torch.no_grad()."},
 }};
 
 void remove_repeats(std::vector<std::string>& labels) {

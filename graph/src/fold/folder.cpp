@@ -76,7 +76,7 @@ class Folder {
                                    const Place& place) {
     if (!place.is_searched || place.depth >= options_.max_depth) return current;
     const PlanOptions plan_options{
-        options_.min_nodes,
+        options_,
         [&](GraphId body) { return place.depth + 1 + height(body) <= options_.max_depth; },
         place.depth + 1 < options_.max_depth};
     for (bool is_first = true;; is_first = false) {

@@ -19,7 +19,7 @@ class Planner {
       : nodes_(nodes),
         options_(options),
         budget_(12 * int64_t{nodes.size()} + 400'000),
-        confirmer_(nodes, options.min_nodes, options.may_nest, budget_),
+        confirmer_(nodes, options, budget_),
         owner_(nodes.size(), free_node) {}
 
   Confirmed plan() && {
@@ -50,7 +50,7 @@ class Planner {
       }
       at = end;
     }
-    return {tokens, positions, nodes_.token_count, options_.min_nodes};
+    return {tokens, positions, nodes_.token_count, options_.fold.min_nodes};
   }
 
   bool improve(bool is_first_round) {
@@ -65,7 +65,7 @@ class Planner {
   }
 
   int64_t best_saving(const Copies& copies) const {
-    return copies.length >= options_.min_nodes ? std::max<int64_t>(copies.saving(), 0) : 0;
+    return copies.length >= options_.fold.min_nodes ? std::max<int64_t>(copies.saving(), 0) : 0;
   }
 
   static Copies piece_of(const Copies& family, uint32_t begin, uint32_t end) {
@@ -90,7 +90,7 @@ class Planner {
       const Copies& family = plan_.families[number];
       budget_ -= std::ssize(family.starts) * std::ssize(offsets);
       // A whole layer is easier to read and to fuse than its pieces.
-      to_beat += family.saving() + std::max(options_.min_nodes, family.length / 8);
+      to_beat += family.saving() + std::max(options_.fold.min_nodes, family.length / 8);
       if (options_.searches_bodies) to_beat += best_saving({repeat.length, offsets});
       uint32_t done = 0;
       for (const uint32_t offset : offsets) {

@@ -45,11 +45,23 @@ class Inspection {
     return storage == RegionEncoder::no_storage || nodes_.storage_defined_by[storage] <= begin_;
   }
 
+  // PyTorch has no `invoke_subgraph` for a tensor that is lazily conjugated or negated.
+  bool is_plain_tensor(ValueId id) const {
+    const Argument& value = nodes_.facts.value(id);
+    if (!value.is_tensor()) return false;
+    const TensorMeta& meta = nodes_.encoder.program().context().meta(value.tensor().meta);
+    return !meta.conjugate && !meta.negative;
+  }
+
   void check_node(uint32_t at) {
     const NodeFacts& facts = nodes_.facts.nodes[at];
     if (facts.failed) return object(at, RefusalReason::failed_node);
     if (has(facts.effects, Effects::unknown)) return object(at, RefusalReason::unknown_operator);
     if (is_data_dependent(nodes_, at)) return object(at, RefusalReason::data_dependent);
+    if (nodes_.graph.nodes()[at].op->higher_order == HigherOrder::with_effects &&
+        nodes_.encoder.program().source()) {
+      return object(at, RefusalReason::effect_token);
+    }
     for (const StorageId written : nodes_.facts.written(NodeId{at})) {
       if (is_from_outside(nodes_.encoder.storage(written)))
         return object(at, RefusalReason::writes_input);
@@ -57,7 +69,7 @@ class Inspection {
     for (const Operand operand : nodes_.graph.operands(nodes_.graph.nodes()[at])) {
       if (!operand.is_value() || nodes_.defined_by(operand.value()) > begin_) continue;
       const Argument& value = nodes_.facts.value(operand.value());
-      if (!value.is_tensor() && value.kind() != ArgumentKind::integer &&
+      if (!is_plain_tensor(operand.value()) && value.kind() != ArgumentKind::integer &&
           value.kind() != ArgumentKind::sym_int) {
         return object(at, RefusalReason::unsupported_value);
       }
@@ -113,7 +125,7 @@ class Inspection {
     for (const ValueId output : outputs) {
       const uint32_t producer = nodes_.defined_by(output) - 1;
       const uint32_t storage = nodes_.encoder.storage(output);
-      if (storage == RegionEncoder::no_storage) {
+      if (!is_plain_tensor(output)) {
         object(producer, RefusalReason::unsupported_value);
       } else if (is_from_outside(storage)) {
         object(producer, RefusalReason::result_aliases_input);
@@ -155,6 +167,30 @@ bool is_data_dependent(const NodeSequence& nodes, uint32_t position) {
 
 std::vector<Objection> find_objections(const NodeSequence& nodes, const Copies& copies) {
   return Inspection(nodes, copies).run();
+}
+
+std::vector<Objection> find_partial_gradients(const NodeSequence& nodes, const Copies& copies,
+                                              std::span<const std::vector<ValueId>> operands,
+                                              const FoldOptions& options) {
+  if (!options.find_partial_gradient) return {};
+  const std::vector<ValueId> outputs = nodes.outputs(copies);
+  FoldOptions::Tags operand_tags;
+  FoldOptions::Tags result_tags(outputs.size());
+  for (size_t copy = 0; copy < copies.starts.size(); ++copy) {
+    operand_tags.clear();
+    for (const ValueId operand : operands[copy])
+      operand_tags.push_back(nodes.graph.label(operand).tag);
+    std::ranges::transform(outputs, result_tags.begin(), [&](ValueId output) {
+      return nodes.graph.label(nodes.counterpart(output, copies.starts[0], copies.starts[copy]))
+          .tag;
+    });
+    if (const std::optional<size_t> position =
+            options.find_partial_gradient(operand_tags, result_tags)) {
+      return {{nodes.defined_by(outputs.at(*position)) - 1 - copies.starts[0],
+               RefusalReason::partial_gradient}};
+    }
+  }
+  return {};
 }
 
 std::optional<Objection> remove_copies_with_lost_effects(

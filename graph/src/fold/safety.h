@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fold/node_sequence.h"
-#include "refold/graph/mismatch.h"
+#include "refold/graph/analysis.h"
 
 namespace refold::detail {
 
@@ -20,6 +20,11 @@ std::vector<Objection> find_objections(const NodeSequence& nodes, const Copies& 
 /// says why. `operands[i]` are the inputs of copy `i`.
 std::optional<Objection> remove_copies_with_lost_effects(
     const NodeSequence& nodes, Copies& copies, std::span<const std::vector<ValueId>> operands);
+
+/// Asks `FoldOptions::find_partial_gradient` about each copy.
+std::vector<Objection> find_partial_gradients(const NodeSequence& nodes, const Copies& copies,
+                                              std::span<const std::vector<ValueId>> operands,
+                                              const FoldOptions& options);
 
 /// Whether the node makes, or asserts on, a size or a scalar that only data decides.
 bool is_data_dependent(const NodeSequence& nodes, uint32_t position);

@@ -16,12 +16,23 @@ std::string_view innermost_module(std::string_view stack) {
   return path;
 }
 
+std::string module_of_call(JsonObject metadata) {
+  const auto custom = field_or<std::string_view>(metadata, "custom", {});
+  if (custom.find(call_module_key) == std::string_view::npos) return {};
+  simdjson::dom::parser parser;
+  std::string_view module;
+  std::ignore = parser.parse(std::string(custom))[call_module_key].get(module);
+  return std::string(module);
+}
+
 }  // namespace
 
 const Location* read_location(JsonObject metadata, Program& program) {
   const auto stack = field_or<std::string_view>(metadata, "stack_trace", {});
   const auto modules = field_or<std::string_view>(metadata, "nn_module_stack", {});
-  return program.keep(Location{user_source_line(stack), innermost_module(modules), stack});
+  const std::string own = modules.empty() ? module_of_call(metadata) : "";
+  return program.keep(
+      Location{user_source_line(stack), modules.empty() ? own : innermost_module(modules), stack});
 }
 
 }  // namespace refold::pt2

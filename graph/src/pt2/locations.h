@@ -6,6 +6,9 @@
 
 namespace refold::pt2 {
 
+/// Where refold's own calls keep their module, in the metadata's `custom` object.
+inline constexpr const char* call_module_key = "refold_module";
+
 /// Null if the metadata says nothing of either.
 const Location* read_location(JsonObject metadata, Program& program);
 

@@ -127,11 +127,33 @@ class GraphReader {
     } catch (const Error&) {
       detail::rethrow_at("the graph's outputs");
     }
+    if (depth_ == 0) add_values_of_signatures(outputs);
     graph_.set_outputs(std::move(outputs));
     return add_to_program();
   }
 
  private:
+  // A preserved module signature names values that must stay in the root, as outputs do. The writer
+  // leaves these out again.
+  void add_values_of_signatures(std::vector<Operand>& outputs) const {
+    JsonArray modules;
+    if (file_.source.exported.at_pointer("/graph_module/module_call_graph").get(modules) !=
+        simdjson::SUCCESS)
+      return;
+    for (const Json module : modules) {
+      for (const char* side : {"/signature/inputs", "/signature/outputs"}) {
+        JsonArray arguments;
+        if (module.at_pointer(side).get(arguments) != simdjson::SUCCESS) continue;
+        for (const Json argument : arguments) {
+          const Entry entry = chosen(argument, "a module's signature");
+          const std::optional<Reference> reference = as_reference(entry.key, entry.value);
+          if (reference && values_.contains(reference->name))
+            outputs.emplace_back(values_.at(reference->name));
+        }
+      }
+    }
+  }
+
   GraphId add_to_program() {
     file_.last_body_module =
         detail::main_module(graph_, 0, static_cast<uint32_t>(graph_.nodes().size()));

@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "pt2/locations.h"
 #include "pt2/source.h"
 #include "reading.h"
 
@@ -83,7 +84,13 @@ class GraphWriter {
     out_ += R"({"inputs":[)";
     for (const ValueId input : graph_.inputs()) append_item(argument_json(input));
     out_ += R"(],"outputs":[)";
-    for (const Operand output : graph_.outputs()) append_item(argument_json(output));
+    // The root may have more, which only keep the values of module signatures in place.
+    size_t outputs_left =
+        &graph_ == &program_.root() ? field<JsonArray>(*original, "outputs").size() : SIZE_MAX;
+    for (const Operand output : graph_.outputs()) {
+      if (outputs_left-- == 0) break;
+      append_item(argument_json(output));
+    }
     out_ += R"(],"nodes":[)";
     for (uint32_t node = 0; node < graph_.nodes().size(); ++node) write_node(NodeId{node});
     out_ += ']';
@@ -250,10 +257,10 @@ class GraphWriter {
     if (node.location == nullptr) return "{}";
     nlohmann::json metadata = nlohmann::json::object();
     if (!node.location->stack.empty()) metadata["stack_trace"] = node.location->stack;
-    if (const std::string_view module = node.location->module;
-        !module.empty() && module.find_first_of(",;") == std::string_view::npos) {
-      metadata["nn_module_stack"] =
-          fmt::format("L__self__,,torch.nn.Module;L__self__{0},{0},torch.nn.Module", module);
+    // An `nn_module_stack` that is not the real one would make `unflatten` give a wrong module.
+    if (!node.location->module.empty()) {
+      metadata["custom"] = nlohmann::json{{call_module_key, node.location->module}}.dump(
+          -1, ' ', false, nlohmann::json::error_handler_t::replace);
     }
     return metadata.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   }

@@ -97,12 +97,16 @@ enum class RefusalReason : uint8_t {
   data_dependent,
   /// It touches a tensor whose sizes or strides are changed in place.
   changes_metadata,
-  /// A value would cross the boundary that is not a tensor or an integer operand.
+  /// A value would cross the boundary that is neither a plain tensor nor an integer operand.
   unsupported_value,
   /// Nothing would use the call's results, so a compiler could drop it.
   no_results,
   /// It has effects, and a compiler could merge two calls with the same operands.
   repeated_effect,
+  /// It takes an effect token, which PyTorch cannot load from inside a body.
+  effect_token,
+  /// Its result may get no gradient while another does; see `FoldOptions::find_partial_gradient`.
+  partial_gradient,
 };
 
 /// As the enumerator is spelled.
