@@ -70,7 +70,7 @@ input x: float32[2*s0, 4] strides [1, 2*s0] offset (s0) on cuda:1 grad
 input y: complex64[rows] conj neg inference aliases x
 input z: int64[3, 0, 2] on device("xpu:0") sparse_coo
 input n: (s0)
-input _: 3
+input %0: 3
 v = aten.view(x, [n, (2*s0), -1])
 return v, None, 1.5
 )");
