@@ -48,11 +48,9 @@ def libtorch_nanoseconds() -> float:
     from torch.utils import cpp_extension
 
     includes = [f"-isystem{path}" for path in cpp_extension.include_paths()]
-    libraries = [
-        flag
-        for path in cpp_extension.library_paths()
-        for flag in (f"-L{path}", f"-Wl,-rpath,{path}")
-    ]
+    # Conda links to the libraries from here, and their own dependencies lie beside the real files.
+    found = (Path(cpp_extension.TORCH_LIB_PATH) / "libtorch_cpu.so").resolve().parent
+    libraries = [f"-L{found}", f"-Wl,-rpath,{found}"]
     source = Path(__file__).parent / "libtorch/meta_calls.cc"
     with tempfile.TemporaryDirectory() as folder:
         links = ["-ltorch_cpu", "-lc10", "-Wl,--allow-shlib-undefined"]
