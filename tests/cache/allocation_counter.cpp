@@ -10,6 +10,8 @@ thread_local size_t allocations_on_this_thread = 0;
 
 size_t refold::testing::allocation_count() { return allocations_on_this_thread; }
 
+// ThreadSanitizer lets nothing replace its own, and runs no test that counts.
+#ifndef REFOLD_THREAD_SANITIZER
 // The sanitizers replace each form separately, so each is defined here to keep the pairs matched.
 void* operator new(size_t size, const std::nothrow_t& /*tag*/) noexcept {
   ++allocations_on_this_thread;
@@ -27,3 +29,4 @@ void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, size_t /*size*/) noexcept { std::free(memory); }
 void operator delete[](void* memory) noexcept { std::free(memory); }
 void operator delete[](void* memory, size_t /*size*/) noexcept { std::free(memory); }
+#endif
