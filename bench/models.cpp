@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "pt2/source.h"
+#include "formats/pt2/source.h"
 #include "refold/graph/compare.h"
 #include "refold/graph/files.h"
 #include "refold/graph/fold.h"

@@ -1,6 +1,6 @@
 // PyTorch's graph JSON, all that is done with a program that it accepts, and writing it back.
 #include "exercise.h"
-#include "pt2/source.h"
+#include "formats/pt2/source.h"
 #include "refold/graph/fold.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

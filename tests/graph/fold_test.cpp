@@ -1,11 +1,11 @@
 #include <numeric>
 #include <random>
 
-#include "fold/suffix_array.h"
 #include "graph/text_program.h"
 #include "refold/graph/builder.h"
 #include "refold/graph/compare.h"
 #include "refold/graph/verify.h"
+#include "regions/suffix_array.h"
 
 namespace refold {
 namespace {

@@ -1,6 +1,6 @@
 #include "compare/body_table.h"
 
-#include "graph_store.h"
+#include "ir/graph_store.h"
 #include "refold/graph/subgraph_table.h"
 #include "refold/logging/channel.h"
 #include "refold/logging/metrics.h"

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "compare/explain.h"
+#include "compare/difference.h"
 
 namespace refold::detail {
 

@@ -71,7 +71,7 @@ void RegionEncoder::start(Encoding& out) {
 }
 
 inline void RegionEncoder::put(const Field& field, uint64_t payload) {
-  out_->words.push_back(payload << 4 | static_cast<uint64_t>(field.kind));
+  out_->words.push_back(payload << field_kind_bits | static_cast<uint64_t>(field.kind));
   if (out_->fields) [[unlikely]]
     out_->fields->push_back(field);
 }
@@ -129,6 +129,8 @@ void RegionEncoder::put_node(NodeId id) {
   const Node& node = graph_.node(id);
   put({FieldKind::op, id, 0, {}}, std::bit_cast<uintptr_t>(node.op) >> 3);
   if (node.settings) put({FieldKind::settings, id, 0, {}}, static_cast<uint32_t>(*node.settings));
+  if (node.annotation != ConstantId{})
+    put({FieldKind::annotation, id, 0, node.annotation}, static_cast<uint32_t>(node.annotation));
   uint32_t position = 0;
   uint32_t items_left = 0;
   for (const Operand operand : graph_.operands(node)) {

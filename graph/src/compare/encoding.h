@@ -22,6 +22,7 @@ enum class FieldKind : uint8_t {
   input_storage,
   op,
   settings,
+  annotation,
   constant,
   list,
   wiring,
@@ -34,6 +35,9 @@ enum class FieldKind : uint8_t {
   /// Ends the nodes of a whole graph.
   output_count,
 };
+
+/// A word has its field's kind in this many low bits, and the payload above them.
+inline constexpr int field_kind_bits = 5;
 
 /// What a word stands for.
 struct Field {

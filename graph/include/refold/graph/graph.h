@@ -74,6 +74,9 @@ struct Node {
   uint32_t operand_count = 0;
   uint32_t first_result = 0;
   uint32_t result_count = 0;
+  /// What the source says of the node and refold does not understand, such as a user's annotation.
+  /// Nodes are equal only if these are. None by default.
+  ConstantId annotation{};
 
   ValueId result(uint32_t position = 0) const { return ValueId{first_result + position}; }
 };
@@ -95,6 +98,7 @@ class Graph {
     Label label;
     const Location* location = nullptr;
     std::optional<SettingsId> settings;
+    ConstantId annotation{};
   };
 
   /// An input may be added at any time but between a node and its results.

@@ -1,0 +1,65 @@
+// Reading PyTorch's JSON: accessors whose errors name the field, and floats that JSON lacks.
+#pragma once
+
+#include <simdjson.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "formats/pt2/archive.h"
+
+namespace refold::pt2 {
+
+using Json = simdjson::dom::element;
+using JsonArray = simdjson::dom::array;
+using JsonObject = simdjson::dom::object;
+
+/// Parses `text`, which may have a byte-order mark and PyTorch 2.6's bare `Infinity` and `NaN`.
+Json parse_json(simdjson::dom::document& document, const PaddedText& text);
+/// Undoes, in JSON that was printed from such a document, what made those floats parse.
+void restore_bare_floats(std::string& text);
+
+[[noreturn]] void throw_wrong_type(std::string_view name, Json found);
+
+template <class T>
+T as(Json value, std::string_view name) {
+  T result;
+  if (value.get(result) != simdjson::SUCCESS) throw_wrong_type(name, value);
+  return result;
+}
+
+/// Empty if the field is missing or null.
+inline std::optional<Json> find_field(JsonObject object, std::string_view name) {
+  Json value;
+  if (object.at_key(name).get(value) != simdjson::SUCCESS || value.is_null()) return std::nullopt;
+  return value;
+}
+
+[[noreturn]] void throw_missing(std::string_view name);
+
+template <class T>
+T field(JsonObject object, std::string_view name) {
+  const std::optional<Json> value = find_field(object, name);
+  if (!value) throw_missing(name);
+  return as<T>(*value, name);
+}
+
+template <class T>
+T field_or(JsonObject object, std::string_view name, T fallback) {
+  const std::optional<Json> value = find_field(object, name);
+  return value ? as<T>(*value, name) : fallback;
+}
+
+/// A field of an object.
+struct Entry {
+  std::string_view key;
+  Json value;
+};
+
+/// The field of a union that is set: the first whose name starts with `as_`.
+Entry chosen(Json value, std::string_view name);
+
+double as_float(Json value);
+
+}  // namespace refold::pt2

@@ -1,0 +1,467 @@
+// Reads the JSON of an `ExportedProgram` (torch/_export/serde/schema.py) into a `Program`.
+//
+// Recorded results are read only where no rule will apply. The names and identifiers of bodies are
+// not trusted: two copies become one graph only if they also read the same.
+#include <fmt/core.h>
+#include <xxhash.h>
+
+#include <algorithm>
+
+#include "formats/pt2/locations.h"
+#include "formats/pt2/records.h"
+#include "formats/reading.h"
+#include "ir/main_module.h"
+#include "refold/graph/limits.h"
+#include "refold/graph/verify.h"
+
+namespace refold::pt2 {
+namespace {
+
+using detail::shown;
+
+constexpr int64_t schema_major_version = 8;
+
+struct NameHash {
+  size_t operator()(std::string_view name) const { return XXH3_64bits(name.data(), name.size()); }
+};
+template <class T>
+using ByName = tsl::robin_map<std::string_view, T, NameHash, std::equal_to<>,
+                              std::allocator<std::pair<std::string_view, T>>, true>;
+
+/// An argument that names a value.
+struct Reference {
+  ValueKind kind;
+  std::string_view name;
+};
+
+std::optional<Reference> as_reference(std::string_view key, Json value) {
+  const auto* found = std::ranges::find(argument_keys, key);
+  if (found == argument_keys.end()) return std::nullopt;
+  const auto kind = static_cast<ValueKind>(found - argument_keys.begin());
+  const auto fields = as<JsonObject>(value, key);
+  if (kind == ValueKind::tensor || kind == ValueKind::custom_obj) {
+    return Reference{kind, field<std::string_view>(fields, "name")};
+  }
+  const std::optional<Json> name = find_field(fields, "as_name");
+  if (!name) return std::nullopt;
+  return Reference{kind, as<std::string_view>(*name, "as_name")};
+}
+
+/// For `as_ints`, the key that each item has, and so on; empty if `key` is not that of a list.
+std::string_view item_key(std::string_view key) {
+  for (const std::string_view list :
+       {"as_tensors", "as_ints", "as_sym_ints", "as_floats", "as_strings", "as_bools",
+        "as_sym_bools", "as_sym_floats", "as_optional_tensors"}) {
+    if (key == list) return key.substr(0, key.size() - 1);
+  }
+  return {};
+}
+
+bool read_alike(const Graph& a, const Graph& b) {
+  const auto same_node = [&](const Node& x, const Node& y) {
+    return x.op == y.op && x.result_count == y.result_count &&
+           std::ranges::equal(a.operands(x), b.operands(y));
+  };
+  if (!std::ranges::equal(a.inputs(), b.inputs()) ||
+      !std::ranges::equal(a.outputs(), b.outputs()) ||
+      !std::ranges::equal(a.nodes(), b.nodes(), same_node)) {
+    return false;
+  }
+  for (uint32_t value = 0; value < a.value_count(); ++value) {
+    const Argument* x = a.recorded(ValueId{value});
+    const Argument* y = b.recorded(ValueId{value});
+    if (x == nullptr || y == nullptr       ? x != y
+        : x->is_tensor() && y->is_tensor() ? x->tensor().meta != y->tensor().meta
+                                           : *x != *y) {
+      return false;
+    }
+  }
+  return true;
+}
+
+/// What the graphs of one file share.
+struct FileState {
+  Program program;
+  detail::ProgramSource& source;
+  RecordReader records;
+  ByName<OpId> operators;
+  /// By the body's name and the records of its inputs.
+  std::map<std::string, GraphId> bodies;
+  std::string_view last_body_module;
+  /// Set where rules may decline: under autocast, and with tensors that are not strided.
+  bool reads_all_records = false;
+};
+
+class GraphReader {
+ public:
+  GraphReader(FileState& file, JsonObject json, size_t depth)
+      : file_(file),
+        context_(file.program.context()),
+        json_(json),
+        depth_(depth),
+        binder_(context_) {
+    if (depth > Program::max_nesting) {
+      detail::throw_past_limit("the nesting of bodies", Program::max_nesting, "max_nesting");
+    }
+    for (size_t kind = 0; kind < table_keys.size(); ++kind) {
+      const std::optional<Json> table = find_field(json, table_keys[kind]);
+      if (!table) continue;
+      const auto entries = as<JsonObject>(*table, table_keys[kind]);
+      tables_[kind].reserve(entries.size());
+      for (const auto [name, record] : entries) tables_[kind].emplace(name, record);
+    }
+  }
+
+  GraphId read(std::string_view name) && {
+    graph_.set_name(file_.program.keep(name));
+    const auto nodes = field<JsonArray>(json_, "nodes");
+    const auto inputs = field<JsonArray>(json_, "inputs");
+    values_.reserve(nodes.size() + inputs.size());
+    graph_.reserve(nodes.size(), nodes.size() + inputs.size(), 3 * nodes.size());
+    read_inputs(inputs);
+    for (const Json node : nodes) read_node(as<JsonObject>(node, "a node"));
+    std::vector<Operand> outputs;
+    try {
+      for (const Json output : field<JsonArray>(json_, "outputs"))
+        outputs.push_back(item(chosen(output, "an output")));
+    } catch (const Error&) {
+      detail::rethrow_at("the graph's outputs");
+    }
+    if (depth_ == 0) add_values_of_signatures(outputs);
+    graph_.set_outputs(std::move(outputs));
+    return add_to_program();
+  }
+
+ private:
+  // A preserved module signature names values that must stay in the root, as outputs do. The writer
+  // leaves these out again.
+  void add_values_of_signatures(std::vector<Operand>& outputs) const {
+    JsonArray modules;
+    if (file_.source.exported.at_pointer("/graph_module/module_call_graph").get(modules) !=
+        simdjson::SUCCESS)
+      return;
+    for (const Json module : modules) {
+      for (const char* side : {"/signature/inputs", "/signature/outputs"}) {
+        JsonArray arguments;
+        if (module.at_pointer(side).get(arguments) != simdjson::SUCCESS) continue;
+        for (const Json argument : arguments) {
+          const Entry entry = chosen(argument, "a module's signature");
+          const std::optional<Reference> reference = as_reference(entry.key, entry.value);
+          if (reference && values_.contains(reference->name))
+            outputs.emplace_back(values_.at(reference->name));
+        }
+      }
+    }
+  }
+
+  GraphId add_to_program() {
+    file_.last_body_module =
+        detail::main_module(graph_, 0, static_cast<uint32_t>(graph_.nodes().size()));
+    std::string key(graph_.name());
+    for (const ValueId input : depth_ == 0 ? std::span<const ValueId>() : graph_.inputs()) {
+      const std::optional<Json> record = file_.source.values[graph_.label(input).tag].record;
+      key += '\0' + (record ? simdjson::minify(*record) : "");
+    }
+    const auto earlier = file_.bodies.find(key);
+    if (depth_ > 0 && earlier != file_.bodies.end() &&
+        read_alike(file_.program.graph(earlier->second), graph_)) {
+      return earlier->second;
+    }
+    const GraphId id = file_.program.add_graph(std::move(graph_));
+    const Graph& added = file_.program.graph(id);
+    for (uint32_t node = 0; node < added.nodes().size(); ++node) {
+      file_.source.nodes[added.label(NodeId{node}).tag].graph = id;
+    }
+    return file_.bodies[key] = id;
+  }
+
+  Label new_label(std::string_view name, const SourceValue& value) {
+    file_.source.values.push_back(value);
+    return {file_.program.keep(name), file_.source.values.size() - 1};
+  }
+
+  Label new_label(const Reference& value) {
+    if (value.name.empty()) throw FormatError("a value has an empty name");
+    const ByName<Json>& table = tables_[static_cast<size_t>(value.kind)];
+    const auto record = table.find(value.name);
+    return new_label(
+        value.name,
+        {value.kind, record == table.end() ? std::nullopt : std::optional(record->second)});
+  }
+
+  void define(ValueId value) {
+    const std::string_view name = graph_.label(value).name;
+    if (!values_.emplace(name, value).second)
+      throw FormatError(fmt::format("{} is defined twice", shown(name)));
+  }
+
+  const SourceValue& source_of(ValueId value) const {
+    return file_.source.values[graph_.label(value).tag];
+  }
+
+  void read_record(ValueId value) {
+    const SourceValue& source = source_of(value);
+    if (source.record && source.kind != ValueKind::literal)
+      graph_.record(value, file_.records.read(source.kind, *source.record));
+  }
+
+  template <class Read>
+  void for_each_input(const Read& read) {
+    for (const ValueId input : graph_.inputs()) {
+      try {
+        read(input);
+      } catch (const Error&) {
+        detail::rethrow_at("input " + shown(graph_.label(input).name));
+      }
+    }
+  }
+
+  void read_inputs(JsonArray inputs) {
+    for (const Json input : inputs) {
+      const Entry entry = chosen(input, "an input");
+      if (const auto reference = as_reference(entry.key, entry.value)) {
+        define(graph_.add_input(new_label(*reference)));
+      } else {
+        const Argument example = context_.constant(constant(entry));
+        graph_.record(graph_.add_input(new_label("", {ValueKind::literal, input})), example);
+      }
+    }
+    if (depth_ > 0) return;
+    for_each_input([&](ValueId input) {
+      if (!source_of(input).record) throw FormatError("the file does not record its metadata");
+      file_.records.note_hints(source_of(input).kind, *source_of(input).record);
+    });
+    for_each_input([&](ValueId input) {
+      read_record(input);
+      const Argument& example = *graph_.recorded(input);
+      file_.reads_all_records |=
+          example.is_tensor() && context_.meta(example.tensor().meta).layout != Layout::strided;
+    });
+  }
+
+  ConstantId constant(const Entry& entry) {
+    const auto& [key, value] = entry;
+    if (key == "as_int") return context_.intern(as<int64_t>(value, key));
+    if (key == "as_none") return {};
+    if (key == "as_bool") return context_.intern(as<bool>(value, key));
+    if (key == "as_float") return context_.intern(as_float(value));
+    if (key == "as_string" || key == "as_operator")
+      return context_.intern(as<std::string_view>(value, key));
+    if (key == "as_scalar_type") return context_.intern(read_dtype(value));
+    if (key == "as_layout") return context_.intern(read_layout(value));
+    if (key == "as_memory_format") return context_.intern(read_memory_format(value));
+    if (key == "as_device") return context_.intern(read_device(value));
+    if (key == "as_complex") {
+      const auto fields = as<JsonObject>(value, key);
+      const double parts[] = {as_float(field<Json>(fields, "real")),
+                              as_float(field<Json>(fields, "imag"))};
+      return context_.intern(Argument::complex(parts));
+    }
+    if (key == "as_int_lists" || key == "as_float_lists")
+      return context_.intern(Argument::bytes(simdjson::minify(value)));
+    throw FormatError(fmt::format("the argument kind {} is unknown", shown(key)));
+  }
+
+  Operand item(const Entry& entry) {
+    if (const auto reference = as_reference(entry.key, entry.value)) {
+      const auto found = values_.find(reference->name);
+      if (found != values_.end()) return found->second;
+      throw FormatError(fmt::format("{} is not defined before its use", shown(reference->name)));
+    }
+    if (entry.key.starts_with("as_sym_") || entry.key == "as_optional_tensor")
+      return item(chosen(entry.value, entry.key));
+    if (entry.key != "as_graph") return constant(entry);
+    const auto fields = as<JsonObject>(entry.value, entry.key);
+    const auto name = field<std::string_view>(fields, "name");
+    try {
+      return GraphReader(file_, field<JsonObject>(fields, "graph"), depth_ + 1).read(name);
+    } catch (const FormatError&) {
+      detail::rethrow_at("graph " + shown(name));
+    }
+  }
+
+  // False if the argument is one item. What is nested is laid out flat, with its keys and lengths.
+  bool append_items(const Entry& entry, size_t nesting) {
+    if (nesting > limits::max_list_nesting) {
+      detail::throw_past_limit("the nesting of an argument", limits::max_list_nesting,
+                               "max_list_nesting");
+    }
+    const auto append_nested = [&](std::string_view label, const Entry& nested) {
+      items_.emplace_back(context_.intern(Argument::bytes(label)));
+      if (!append_items(nested, nesting + 1)) items_.push_back(item(nested));
+      items_.emplace_back(context_.intern(Argument::bytes(nested.key)));
+    };
+    if (const std::string_view key = item_key(entry.key); !key.empty()) {
+      for (const Json value : as<JsonArray>(entry.value, entry.key))
+        items_.push_back(item(Entry{key, value}));
+    } else if (entry.key == "as_nested_tensors") {
+      for (const Json list : as<JsonArray>(entry.value, entry.key))
+        append_nested("", Entry{"as_tensors", list});
+    } else if (entry.key == "as_string_to_argument") {
+      for (const auto [name, value] : as<JsonObject>(entry.value, entry.key))
+        append_nested(name, chosen(value, name));
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  OpId find_target(std::string_view target) {
+    const auto found = file_.operators.find(target);
+    if (found != file_.operators.end()) return found->second;
+    // A file spells every overload out, so `aten.add` must not be taken for `aten.add.Tensor`.
+    const OpId op = find_operator(target);
+    return file_.operators[target] =
+               op != nullptr && target.find(op->name()) != std::string_view::npos ? op : nullptr;
+  }
+
+  OpId read_call(JsonObject node) {
+    const auto target = field<std::string_view>(node, "target");
+    const OpId op = find_target(target);
+    const HigherOrder kind = op != nullptr ? op->higher_order : HigherOrder::no;
+    const bool outer_setting = file_.reads_all_records;
+    file_.reads_all_records |= kind == HigherOrder::autocast;
+    OpId with_effects = nullptr;
+    binder_.clear();
+    size_t position = 0;
+    for (const Json input : field<JsonArray>(node, "inputs")) {
+      const auto fields = as<JsonObject>(input, "an argument");
+      const Entry entry = chosen(field<Json>(fields, "arg"), "arg");
+      const bool is_second = position++ == 1;
+      if (is_second && kind == HigherOrder::with_effects)
+        with_effects = find_target(as<std::string_view>(entry.value, entry.key));
+      if (is_second && kind == HigherOrder::invoke_subgraph &&
+          (entry.key == "as_string" || entry.key == "as_none"))
+        continue;
+      // Python's own functions have no schema, so the names that they are given mean nothing.
+      const bool is_by_position = op != nullptr && !target.starts_with("torch.ops.") &&
+                                  field_or<int64_t>(fields, "kind", 1) != 2;
+      const std::string_view name =
+          is_by_position ? "" : field_or<std::string_view>(fields, "name", "");
+      items_.clear();
+      if (!append_items(entry, 0)) {
+        binder_.add(name, item(entry));
+      } else if (kind == HigherOrder::invoke_subgraph) {
+        for (const Operand operand : items_) binder_.add("", operand);
+      } else {
+        binder_.add_list(name, items_);
+      }
+    }
+    file_.reads_all_records = outer_setting;
+    if (op == nullptr || (kind == HigherOrder::with_effects && with_effects == nullptr))
+      return binder_.bind_unknown(target);
+    binder_.bind(with_effects != nullptr ? *with_effects : *op, with_effects != nullptr ? 2 : 0);
+    return op;
+  }
+
+  void read_result(const Entry& entry, Json whole) {
+    if (const auto reference = as_reference(entry.key, entry.value)) {
+      define(graph_.add_result(new_label(*reference)));
+    } else if (const std::string_view key = item_key(entry.key); !key.empty()) {
+      for (const Json value : as<JsonArray>(entry.value, entry.key))
+        read_result(Entry{key, value}, value);
+    } else if (entry.key == "as_optional_tensor") {
+      read_result(chosen(entry.value, entry.key), whole);
+    } else {
+      graph_.add_result(new_label("", {ValueKind::literal, whole}));
+    }
+  }
+
+  static std::string name_for_errors(JsonObject node, size_t position) {
+    std::string_view name;
+    std::string_view target;
+    std::ignore = node["target"].get(target);
+    for (const char* place :
+         {"/name", "/outputs/0/as_tensor/name", "/outputs/0/as_sym_int/as_name"}) {
+      if (node.at_pointer(place).get(name) == simdjson::SUCCESS)
+        return fmt::format("node {} ({})", shown(name), target);
+    }
+    return fmt::format("node {} ({})", position, target);
+  }
+
+  // A marked call is made outside the module that it runs, and only its own copy of the body tells.
+  void name_call_after_body(Graph::NewNode& node) {
+    if (file_.last_body_module.empty() ||
+        (node.location != nullptr && !node.location->module.empty()))
+      return;
+    Location location = node.location != nullptr ? *node.location : Location();
+    location.module = file_.last_body_module;
+    node.location = file_.program.keep(location);
+  }
+
+  void read_node(JsonObject json) {
+    if (file_.source.nodes.size() == limits::max_nodes) {
+      detail::throw_past_limit("the number of nodes", limits::max_nodes, "max_nodes");
+    }
+    const size_t position = graph_.nodes().size();
+    try {
+      Graph::NewNode node{.op = read_call(json), .operands = binder_.operands()};
+      node.label.tag = file_.source.nodes.size();
+      file_.source.nodes.push_back({json, {}, NodeId{static_cast<uint32_t>(position)}});
+      const auto outputs = field<JsonArray>(json, "outputs");
+      if (outputs.size() != 1 || node.op->higher_order != HigherOrder::no) {
+        node.label.name = file_.program.keep(field_or<std::string_view>(json, "name", ""));
+      }
+      if (const auto metadata = find_field(json, "metadata"))
+        node.location = read_location(as<JsonObject>(*metadata, "metadata"), file_.program);
+      if (node.op->higher_order == HigherOrder::invoke_subgraph) name_call_after_body(node);
+      const NodeId id = graph_.add_node(node);
+      for (const Json output : outputs) read_result(chosen(output, "a result"), output);
+
+      const bool needs_record = !node.op->has_rule() || open_scopes_ > 0 || file_.reads_all_records;
+      for (uint32_t at = 0; needs_record && at < graph_.node(id).result_count; ++at)
+        read_record(graph_.node(id).result(at));
+      if (has(node.op->effects, Effects::opens_scope)) ++open_scopes_;
+      if (has(node.op->effects, Effects::closes_scope) && open_scopes_ > 0) --open_scopes_;
+    } catch (const Error&) {
+      detail::rethrow_at(name_for_errors(json, position));
+    }
+  }
+
+  FileState& file_;
+  Context& context_;
+  JsonObject json_;
+  size_t depth_;
+  detail::CallBinder binder_;
+  Graph graph_;
+  std::array<ByName<Json>, table_keys.size()> tables_;
+  ByName<ValueId> values_;
+  std::vector<Operand> items_;
+  int open_scopes_ = 0;
+};
+
+void check_schema_version(JsonObject exported) {
+  const auto version = field<JsonObject>(exported, "schema_version");
+  const auto major = field<int64_t>(version, "major");
+  if (major == schema_major_version) return;
+  throw FormatError(
+      fmt::format("schema version {}.{} is too {}: this refold reads version {}, which PyTorch "
+                  "writes from 2.6 on",
+                  major, field_or<int64_t>(version, "minor", 0),
+                  major > schema_major_version ? "new" : "old", schema_major_version));
+}
+
+}  // namespace
+
+Program read_json(const PaddedText& text, FakeMode& mode,
+                  std::shared_ptr<detail::ProgramSource> source) {
+  const Json root = parse_json(source->document, text);
+  if (root.get(source->exported) != simdjson::SUCCESS ||
+      !(find_field(source->exported, "graph_module") ||
+        find_field(source->exported, "schema_version"))) {
+    throw FormatError("this JSON is not an exported program; save one with torch.export.save");
+  }
+  check_schema_version(source->exported);
+  return detail::read_or_roll_back(mode, [&] {
+    FileState file{Program(mode), *source,
+                   RecordReader(mode, find_field(source->exported, "range_constraints"))};
+    const auto graph =
+        field<JsonObject>(field<JsonObject>(source->exported, "graph_module"), "graph");
+    file.program.set_root(GraphReader(file, graph, 0).read(""));
+    verify(file.program);
+    file.program.set_source(std::move(source));
+    return file.program;
+  });
+}
+
+}  // namespace refold::pt2

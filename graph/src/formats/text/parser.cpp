@@ -1,0 +1,341 @@
+// Parses the text form, one statement at a time. docs/formats.md has the grammar.
+//
+// Whatever a statement mentions is defined above it, so there is one pass and no cycle. The words
+// that start statements are not reserved: a word followed by `=`, `,` or `:` names a result.
+#include <fmt/core.h>
+#include <tsl/robin_map.h>
+
+#include <map>
+#include <utility>
+
+#include "formats/reading.h"
+#include "formats/text/literals.h"
+#include "refold/graph/limits.h"
+#include "refold/graph/text_form.h"
+#include "refold/graph/verify.h"
+
+namespace refold::text {
+namespace {
+
+using detail::shown;
+
+// `x` and `%"x"` have the name x; `%3` has none, but can be referred to; `_` cannot.
+struct ValueName {
+  std::string spelling;
+  bool is_number = false;
+
+  bool is_blank() const { return spelling.empty(); }
+  std::string key() const { return (is_number ? '%' : ':') + spelling; }
+};
+
+struct Definition {
+  ValueName name;
+  std::optional<Argument> example;
+  std::optional<ValueName> aliased;
+};
+
+struct OpenGraph {
+  Graph graph;
+  tsl::robin_map<std::string, ValueId> values;
+  bool has_returned = false;
+};
+
+class ProgramParser {
+ public:
+  ProgramParser(std::string_view text, FakeMode& mode)
+      : scanner_(text), literals_(scanner_, mode), program_(mode), binder_(mode.context()) {}
+
+  Program parse() {
+    if (scanner_.next_statement() && accept_keyword("refold")) version();
+    OpenGraph root;
+    while (scanner_.next_statement()) {
+      if (!declaration(root)) statement(root);
+      end_statement();
+    }
+    program_.set_root(program_.add_graph(std::move(root.graph)));
+    return program_;
+  }
+
+  size_t line() const { return scanner_.line(); }
+  const std::vector<std::string>& pure_operators() const { return pure_; }
+
+ private:
+  bool accept_keyword(std::string_view keyword) {
+    Scanner ahead = scanner_;
+    if (!ahead.accept(keyword)) return false;
+    if (std::string_view("=,:.").find(ahead.peek()) != std::string_view::npos) return false;
+    scanner_ = ahead;
+    return true;
+  }
+
+  void end_statement() {
+    if (!scanner_.at_end_of_statement()) scanner_.fail_expecting("the end of the statement");
+  }
+
+  void version() {
+    const int64_t version = scanner_.integer();
+    if (version > text_form_version) {
+      throw FormatError(
+          fmt::format("version {} of the text form is too new: this refold reads up to version {}",
+                      version, text_form_version));
+    }
+    if (version < 1) throw FormatError("the first version of the text form is 1");
+    end_statement();
+  }
+
+  bool declaration(OpenGraph& root) {
+    if (accept_keyword("symbol")) {
+      literals_.symbol();
+    } else if (accept_keyword("settings")) {
+      if (node_count_ != 0) throw FormatError("the settings must come before the first node");
+      program_.set_settings(program_.context().intern(literals_.settings({})));
+    } else if (accept_keyword("pure")) {
+      pure_.push_back(operator_name());
+    } else if (accept_keyword("stack")) {
+      const int64_t number = scanner_.integer();
+      if (!stacks_.emplace(number, scanner_.string()).second) {
+        throw FormatError(fmt::format("stack {} is defined twice", number));
+      }
+    } else if (accept_keyword("name")) {
+      root.graph.set_name(program_.keep(scanner_.string()));
+    } else if (accept_keyword("graph")) {
+      body();
+    } else if (accept_keyword("input")) {
+      const Definition input = definition();
+      if (!input.example) scanner_.fail_expecting("':' and the input's type");
+      define(root, root.graph.add_input(label(input.name)), input);
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  void body() {
+    scanner_.accept('@');
+    const std::string_view handle = scanner_.word("the name of a graph");
+    if (bodies_.contains(handle)) {
+      throw FormatError(fmt::format("the graph {} is defined twice", shown(handle)));
+    }
+    OpenGraph body;
+    scanner_.list('(', ')', [&] {
+      const Definition input = definition();
+      define(body, body.graph.add_input(label(input.name)), input);
+    });
+    body.graph.set_name(scanner_.accept("name") ? program_.keep(scanner_.string())
+                                                : program_.keep(handle));
+    scanner_.expect('{');
+    while (scanner_.next_statement() && scanner_.peek() != '}') {
+      statement(body);
+      end_statement();
+    }
+    scanner_.expect('}');
+    bodies_[handle] = program_.add_graph(std::move(body.graph));
+  }
+
+  void statement(OpenGraph& open) {
+    if (open.has_returned) throw FormatError("a statement follows the graph's return");
+    if (!accept_keyword("return")) return node(open);
+    std::vector<Operand> outputs;
+    if (!scanner_.at_end_of_statement()) {
+      do outputs.push_back(item(open));
+      while (scanner_.accept(','));
+    }
+    open.graph.set_outputs(std::move(outputs));
+    open.has_returned = true;
+  }
+
+  ValueName value_name() {
+    if (scanner_.accept('%')) {
+      if (scanner_.at_string()) return {scanner_.string()};
+      return {std::to_string(scanner_.integer()), true};
+    }
+    const std::string_view word = scanner_.peek_word();
+    if (!detail::is_identifier(word)) scanner_.fail_expecting("the name of a value");
+    if (is_constant_word(word)) {
+      throw FormatError(fmt::format("{0} is a constant; name a value %\"{0}\" instead", word));
+    }
+    scanner_.accept(word);
+    return {word == "_" ? "" : std::string(word)};
+  }
+
+  Definition definition() {
+    Definition definition{value_name()};
+    if (!scanner_.accept(':')) return definition;
+    definition.example = literals_.example();
+    if (scanner_.accept("aliases")) definition.aliased = value_name();
+    return definition;
+  }
+
+  Label label(const ValueName& name) {
+    return {name.is_number ? std::string_view() : program_.keep(name.spelling), value_count_++};
+  }
+
+  static void define(OpenGraph& open, ValueId value, const Definition& definition) {
+    if (definition.aliased) {
+      const Argument* other = open.graph.recorded(find_value(open, *definition.aliased));
+      if (!definition.example->is_tensor() || other == nullptr || !other->is_tensor()) {
+        throw FormatError(fmt::format("{} and {} must both have tensor types to alias",
+                                      shown(definition.name.spelling),
+                                      shown(definition.aliased->spelling)));
+      }
+      open.graph.record(value,
+                        FakeTensor{definition.example->tensor().meta, other->tensor().storage});
+    } else if (definition.example) {
+      open.graph.record(value, *definition.example);
+    }
+    if (!definition.name.is_blank() && !open.values.emplace(definition.name.key(), value).second) {
+      throw FormatError(fmt::format("{} is defined twice", shown(definition.name.spelling)));
+    }
+  }
+
+  static ValueId find_value(const OpenGraph& open, const ValueName& name) {
+    const auto found = open.values.find(name.key());
+    if (found == open.values.end()) {
+      throw FormatError(fmt::format("{} is not defined above its use", shown(name.spelling)));
+    }
+    return found->second;
+  }
+
+  // An argument that is not a list of values, or an item of such a list.
+  Operand item(const OpenGraph& open) {
+    if (scanner_.accept('@')) {
+      const std::string_view handle = scanner_.word("the name of a graph");
+      const auto found = bodies_.find(handle);
+      if (found != bodies_.end()) return found->second;
+      throw FormatError(fmt::format("the graph {} is not defined above its use", shown(handle)));
+    }
+    if (scanner_.peek() == '%') return find_value(open, value_name());
+    const std::string_view word = scanner_.peek_word();
+    if (!detail::is_identifier(word) || is_constant_word(word)) return literals_.constant();
+    if (literals_.is_symbol(word) && !open.values.contains(ValueName{std::string(word)}.key())) {
+      return literals_.constant();
+    }
+    return find_value(open, value_name());
+  }
+
+  std::string_view keyword() {
+    Scanner ahead = scanner_;
+    std::string_view name;
+    if (ahead.at_string()) {
+      const std::string spelling = ahead.string();
+      if (ahead.peek() == '=') name = program_.keep(spelling);
+    } else if (!ahead.peek_word().empty()) {
+      name = ahead.word("a keyword");
+    }
+    if (name.empty() || !ahead.accept('=')) return {};
+    scanner_ = ahead;
+    return name;
+  }
+
+  void argument(const OpenGraph& open) {
+    const std::string_view name = keyword();
+    if (scanner_.peek() != '[') return binder_.add(name, item(open));
+    std::vector<Operand> items;
+    scanner_.list('[', ']', [&] { items.push_back(item(open)); });
+    binder_.add_list(name, items);
+  }
+
+  std::string operator_name() {
+    return scanner_.at_string() ? scanner_.string()
+                                : std::string(scanner_.dotted_word("an operator"));
+  }
+
+  bool at_call() const {
+    Scanner ahead = scanner_;
+    if (ahead.at_string()) return true;
+    if (ahead.peek_word().empty()) return false;
+    const bool has_dot = ahead.dotted_word("an operator").find('.') != std::string_view::npos;
+    return has_dot || ahead.peek() == '(';
+  }
+
+  OpId call(const OpenGraph& open) {
+    const bool is_unknown = scanner_.at_string();
+    const std::string name = operator_name();
+    binder_.clear();
+    scanner_.list('(', ')', [&] { argument(open); });
+    const OpId op = is_unknown ? nullptr : find_written_operator(name);
+    if (op == nullptr) return binder_.bind_unknown(name);
+    binder_.bind(*op);
+    return op;
+  }
+
+  void node(OpenGraph& open) {
+    if (node_count_ == limits::max_nodes) {
+      detail::throw_past_limit("the number of nodes", limits::max_nodes, "max_nodes");
+    }
+    std::vector<Definition> results;
+    if (!at_call()) {
+      do results.push_back(definition());
+      while (scanner_.accept(','));
+      scanner_.expect('=');
+    }
+    Graph::NewNode node{.op = call(open), .operands = binder_.operands()};
+    node.label.tag = node_count_++;
+    attributes(node);
+    open.graph.add_node(node);
+    for (const Definition& result : results) {
+      define(open, open.graph.add_result(label(result.name)), result);
+    }
+  }
+
+  void attributes(Graph::NewNode& node) {
+    Context& context = program_.context();
+    std::string source;
+    std::string module;
+    std::string_view stack;
+    while (!scanner_.at_end_of_statement()) {
+      if (scanner_.accept("with")) {
+        node.settings = context.intern(literals_.settings(context.settings(program_.settings())));
+      } else if (scanner_.accept("name")) {
+        node.label.name = program_.keep(scanner_.string());
+      } else if (scanner_.accept("at")) {
+        source = scanner_.string();
+      } else if (scanner_.accept("module")) {
+        module = scanner_.string();
+      } else if (scanner_.accept("stack")) {
+        const int64_t number = scanner_.integer();
+        const auto found = stacks_.find(number);
+        if (found == stacks_.end()) {
+          throw FormatError(fmt::format("stack {} is not defined above its use", number));
+        }
+        stack = found->second;
+      } else {
+        scanner_.fail_expecting("'with', 'name', 'at', 'module', 'stack' or the end of the line");
+      }
+    }
+    node.location = program_.keep(Location{source, module, stack});
+  }
+
+  Scanner scanner_;
+  LiteralReader literals_;
+  Program program_;
+  detail::CallBinder binder_;
+  tsl::robin_map<std::string_view, GraphId> bodies_;
+  std::map<int64_t, std::string> stacks_;
+  std::vector<std::string> pure_;
+  Tag node_count_ = 0;
+  Tag value_count_ = 0;
+};
+
+}  // namespace
+}  // namespace refold::text
+
+namespace refold {
+
+Program parse_program(std::string_view text, FakeMode& mode, std::string_view origin) {
+  return detail::read_or_roll_back(mode, [&] {
+    text::ProgramParser parser(detail::without_byte_order_mark(text), mode);
+    std::optional<Program> program;
+    try {
+      program = parser.parse();
+      verify(*program);
+    } catch (const Error&) {
+      detail::rethrow_at(program ? std::string(origin)
+                                 : fmt::format("{}:{}", origin, parser.line()));
+    }
+    for (const std::string& name : parser.pure_operators()) mode.context().declare_pure(name);
+    return *program;
+  });
+}
+
+}  // namespace refold

@@ -1,0 +1,60 @@
+// What region finding needs to know of a graph, as tables by node, value and storage.
+#pragma once
+
+#include "compare/encoding.h"
+#include "regions/repeats.h"
+
+namespace refold::detail {
+
+/// A graph that is being folded, with what propagation found in it.
+struct KnownGraph {
+  const Graph& graph;
+  const GraphFacts& facts;
+};
+
+/// A node's position counts from 0. The cut at `p` lies just before node `p`.
+struct NodeSequence {
+  NodeSequence(BodyShapes& shapes, const Program& program, const KnownGraph& known);
+
+  uint32_t size() const { return static_cast<uint32_t>(tokens.size()); }
+  /// The cut just after the value is defined; 0 for an input.
+  uint32_t defined_by(ValueId value) const { return index(graph.producer(value)) + 1; }
+  bool is_used_from(ValueId value, uint32_t cut) const { return used_until[index(value)] > cut; }
+  /// Whether a node between the value's definition and the cut changes its storage's metadata.
+  bool is_changed_before(ValueId value, uint32_t cut) const {
+    return !changed_at.empty() && changed_at[index(value)] < cut;
+  }
+  /// The results that some copy needs outside itself, as values of the first copy.
+  std::vector<ValueId> outputs(const Copies& copies) const;
+  /// The value of the copy at `start` that corresponds to `value` of the copy at `first`.
+  ValueId counterpart(ValueId value, uint32_t first, uint32_t start) const;
+
+  const Graph& graph;
+  const GraphFacts& facts;
+  RegionEncoder encoder;
+
+  /// Equal for nodes with the same operator, constants, metadata and scope, whatever their wiring.
+  std::vector<uint32_t> tokens;
+  uint32_t token_count = 0;
+  /// By value, the cut just after its last use. That of an output is past the end.
+  std::vector<uint32_t> used_until;
+  /// By storage, the cut just after it first appears.
+  std::vector<uint32_t> storage_defined_by;
+  /// By value, the next node that changes its storage's metadata. Empty if no node does.
+  std::vector<uint32_t> changed_at;
+  /// By cut, how many results are live across it, with extra for those still to be written.
+  std::vector<uint32_t> crossing;
+  /// By cut, the cut just after the node that opened the innermost scope, or 0. Empty without
+  /// scopes.
+  std::vector<uint32_t> scope;
+  /// How many nodes call each body.
+  std::map<GraphId, uint32_t> calls;
+
+ private:
+  void find_scopes();
+  void find_tokens();
+  void find_lifetimes();
+  void find_metadata_changes();
+};
+
+}  // namespace refold::detail
