@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "refold/core/hidden_effects.h"
 #include "refold/core/registry.h"
 #include "refold/core/run_rule.h"
 
@@ -28,6 +29,7 @@ struct RuleEntry {
   Form form = Form::plain;
   /// One for each parameter of the schema.
   std::vector<TypeCode> types;
+  std::span<const HiddenEffect> hidden;
 
   bool has(Traits trait) const {
     return (static_cast<uint16_t>(traits) & static_cast<uint16_t>(trait)) != 0;

@@ -248,16 +248,18 @@ OpId Context::unknown_operator(std::string_view name,
     }
     op.schema.required = argument_names.size();
     op.schema.defaults.resize(argument_names.size());
-    op.effects = tables_->pure_names.contains(name) ? Effects::none : Effects::unknown;
+    op.effects =
+        tables_->pure_names.contains(detail::dotted_name(name)) ? Effects::none : Effects::unknown;
   }
   return &op;
 }
 
 void Context::declare_pure(std::string_view name) {
-  name = detail::short_operator_name(name);
+  const std::string dotted = detail::dotted_name(name);
+  name = detail::short_operator_name(dotted);
   tables_->pure_names.emplace(name);
   for (auto& [key, op] : tables_->unknown_operators) {
-    if (op.name() == name) op.effects = Effects::none;
+    if (detail::dotted_name(op.name()) == name) op.effects = Effects::none;
   }
 }
 

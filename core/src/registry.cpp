@@ -18,6 +18,7 @@
 namespace refold {
 namespace {
 
+using detail::dotted_name;
 using detail::Form;
 using detail::TypeCode;
 using detail::ValueType;
@@ -85,9 +86,10 @@ std::unique_ptr<OwnedOperator> make_operator(const Registration& from, uint32_t 
   made->op.index = index;
   made->op.schema = std::move(made->parsed.schema);
   made->entry = {from.rule, from.traits, derive_schema(made->op.schema, from.form),
-                 std::move(made->parsed.types)};
+                 std::move(made->parsed.types), detail::hidden_effects(from.name)};
   constexpr uint16_t effect_bits = static_cast<uint16_t>(Traits::uncacheable) - 1;
   made->op.effects = static_cast<Effects>(static_cast<uint16_t>(from.traits) & effect_bits);
+  for (const detail::HiddenEffect& hidden : made->entry.hidden) made->op.effects |= hidden.effects;
   made->op.higher_order = from.higher_order;
   made->op.cacheable = !made->entry.has(Traits::uncacheable);
   return made;
@@ -194,15 +196,6 @@ class detail::OperatorTable {
 };
 
 namespace {
-
-// `aten::add.Tensor` as `aten.add.Tensor`.
-std::string dotted_name(std::string_view name) {
-  std::string dotted(name);
-  if (const size_t colons = dotted.find("::"); colons != std::string::npos) {
-    dotted.erase(colons, 1)[colons] = '.';
-  }
-  return dotted;
-}
 
 void add_built_in(detail::OperatorTable& table, std::string_view name, Registration entry,
                   ops::Also also) {

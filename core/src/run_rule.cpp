@@ -60,12 +60,16 @@ void run_rule(const Operator& op, std::span<const Argument> arguments,
   try {
     Call call(op, arguments, environment, outcome);
     RuleContext rule(call);
-    outcome.effects = op.effects;
+    const CallEffects hidden = effects_of_call(op, op.rule->hidden, arguments);
+    outcome.effects = hidden.effects;
     if (environment.settings.autocast_cpu || environment.settings.autocast_cuda) {
       apply_autocast(rule);
     }
     op.rule->rule(rule);
     record_marked_writes(rule);
+    for (const size_t position : hidden.written) {
+      for (const Tensor& tensor : call.tensors_of(position)) rule.write(tensor);
+    }
     if (environment.settings.evaluate_constants) {
       environment.constants.evaluate(op, arguments, environment.shapes, outcome);
     }

@@ -253,6 +253,14 @@ ParsedSchema parse_schema(std::string_view name, std::string_view signature) {
   return SchemaParser(name, signature).parse();
 }
 
+std::string dotted_name(std::string_view name) {
+  std::string dotted(name);
+  if (const size_t colons = dotted.find("::"); colons != std::string::npos) {
+    dotted.erase(colons, 1)[colons] = '.';
+  }
+  return dotted;
+}
+
 std::string_view short_operator_name(std::string_view name) {
   constexpr std::string_view prefix = "torch.ops.";
   constexpr std::string_view suffix = ".default";

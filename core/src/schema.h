@@ -23,6 +23,9 @@ struct ParsedSchema {
 /// `UsageError`.
 ParsedSchema parse_schema(std::string_view name, std::string_view signature);
 
+/// `aten::add.Tensor` as `aten.add.Tensor`.
+std::string dotted_name(std::string_view name);
+
 /// `name` without `torch.ops.` before it or `.default` after it.
 std::string_view short_operator_name(std::string_view name);
 

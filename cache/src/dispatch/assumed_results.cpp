@@ -4,6 +4,7 @@
 
 #include "dispatch/dense_layout.h"
 #include "dispatch/dispatcher.h"
+#include "refold/core/hidden_effects.h"
 
 namespace refold::detail {
 namespace {
@@ -60,7 +61,7 @@ void add_storages(std::vector<StorageId>& storages, std::span<const Argument> ar
   });
 }
 
-// A rule knows of writes and aliases that its schema leaves out, such as batch norm's statistics.
+// A rule knows more than its schema: that `dropout` returns its input when not training, say.
 // Its sizes are of no use here, so what it asked about them is undone.
 Outcome ask_rule(const Operator& op, std::span<const Argument> arguments,
                  const RuleEnvironment& environment) {
@@ -77,10 +78,10 @@ Outcome ask_rule(const Operator& op, std::span<const Argument> arguments,
   return outcome;
 }
 
-Effects worst_effects(const Operator& op) {
+Effects worst_effects(const Operator& op, Effects of_call) {
   // PyTorch threads a token only through operators that neither write nor alias.
   if (op.higher_order == HigherOrder::with_effects) return Effects::ordered | Effects::random;
-  return op.higher_order == HigherOrder::no ? op.effects : Effects::unknown;
+  return op.higher_order == HigherOrder::no ? of_call : Effects::unknown;
 }
 
 std::optional<StorageId> declared_alias(const Schema& schema, size_t result,
@@ -100,13 +101,17 @@ void Dispatcher::assume_outcome(const Operator& op, std::span<const Argument> ar
   std::vector<StorageId> passed;
   add_storages(passed, arguments);
 
+  const CallEffects hidden = effects_of_call(op, hidden_effects(op.name()), arguments);
+
   outcome.clear();
-  outcome.effects = worst_effects(op) | by_rule.effects;
+  outcome.effects = worst_effects(op, hidden.effects) | by_rule.effects;
   outcome.changed_metadata = by_rule.changed_metadata;
   outcome.written = has(outcome.effects, Effects::unknown) ? passed : by_rule.written;
   if (outcome.written.empty()) {
     for (size_t at = 0; at < op.schema.parameters.size(); ++at) {
-      if (op.schema.parameters[at].written) add_storages(outcome.written, arguments.subspan(at, 1));
+      if (op.schema.parameters[at].written || std::ranges::count(hidden.written, at) > 0) {
+        add_storages(outcome.written, arguments.subspan(at, 1));
+      }
     }
   }
 

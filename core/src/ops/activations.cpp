@@ -68,8 +68,7 @@ TensorPair log_sigmoid_forward(RuleContext& rule, const Tensor& self) {
           without_grad(rule.contiguous(has_buffer ? self.sizes : Sizes{0}, self.dtype))};
 }
 
-Tensor rrelu(RuleContext& rule, const Tensor& self, bool training) {
-  if (!training) rule.set_effects(Effects::none);
+Tensor rrelu(RuleContext& rule, const Tensor& self) {
   require_floating(rule, self);
   return rule.contiguous(self.sizes, self.dtype);
 }
@@ -105,17 +104,11 @@ void add_activations(Registry& registry) {
   registry.add(
       "rrelu(Tensor self, Scalar lower=0.125, Scalar upper=0.3333333333333333, bool "
       "training=False, Generator? generator=None) -> Tensor",
-      [](RuleContext& rule, const Tensor& self, Unused, Unused, bool training) {
-        return rrelu(rule, self, training);
-      },
-      Traits::random, Also::in_place);
+      rrelu, Also::in_place);
   registry.add(
       "rrelu_with_noise(Tensor self, Tensor(b!) noise, Scalar lower=0.125, Scalar "
       "upper=0.3333333333333333, bool training=False, Generator? generator=None) -> Tensor",
-      [](RuleContext& rule, const Tensor& self, Unused, Unused, Unused, bool training) {
-        return rrelu(rule, self, training);
-      },
-      Traits::random);
+      rrelu);
 
   registry.add({"silu_backward", "mish_backward", "hardsigmoid_backward", "hardswish_backward"},
                "(Tensor grad_output, Tensor self) -> Tensor", activation_backward);

@@ -20,9 +20,8 @@ struct AttentionInputs {
   const Tensor& value;
 };
 
-void set_dropout_effects(RuleContext& rule, double dropout) {
+void require_dropout(RuleContext& rule, double dropout) {
   rule.require(dropout >= 0 && dropout <= 1, "dropout_p must lie in [0, 1], got {}", dropout);
-  rule.set_effects(dropout > 0 ? Effects::random : Effects::none);
 }
 
 void require_attention_inputs(RuleContext& rule, const AttentionInputs& in) {
@@ -107,7 +106,7 @@ Tensor attention(RuleContext& rule, const Tensor& query, const Tensor& key, cons
                  bool grouped) {
   const AttentionInputs in{query, key, value};
   require_attention_inputs(rule, in);
-  set_dropout_effects(rule, dropout);
+  require_dropout(rule, dropout);
   if (mask != nullptr) {
     rule.require(mask->dtype == DType::boolean || mask->dtype == DType::float32 ||
                      mask->dtype == query.dtype,
@@ -139,9 +138,9 @@ Tensor attention(RuleContext& rule, const Tensor& query, const Tensor& key, cons
 
 TensorPair math_attention(RuleContext& rule, const Tensor& query, const Tensor& key,
                           const Tensor& value, const Tensor* mask, double dropout, bool is_causal,
-                          const Tensor* dropout_mask, Unused /*scale*/, bool grouped) {
+                          Unused /*dropout_mask*/, Unused /*scale*/, bool grouped) {
   require_attention_inputs(rule, {query, key, value});
-  set_dropout_effects(rule, dropout_mask != nullptr ? 0 : dropout);
+  require_dropout(rule, dropout);
   return unfused_attention(rule, {query, key, value}, mask, is_causal, grouped);
 }
 
@@ -185,7 +184,7 @@ void flash_attention(RuleContext& rule, const Tensor& query, const Tensor& key, 
                      double dropout, Unused /*is_causal*/, bool return_debug_mask) {
   const AttentionInputs in{query, key, value};
   require_fused_inputs(rule, in);
-  set_dropout_effects(rule, dropout);
+  require_dropout(rule, dropout);
   if (return_debug_mask) rule.unsupported("the debug mask's shape depends on the GPU");
   emit_dense_results(rule, in, rule.like(query, query.dtype),
                      log_sum_exp(rule, query.sizes.first(3)));
@@ -197,7 +196,7 @@ void cudnn_attention(RuleContext& rule, const Tensor& query, const Tensor& key, 
                      Unused /*bias*/, Unused /*compute_log_sumexp*/, double dropout) {
   const AttentionInputs in{query, key, value};
   require_fused_inputs(rule, in);
-  set_dropout_effects(rule, dropout);
+  require_dropout(rule, dropout);
   Sizes sizes = query.sizes;
   sizes.back() = value.size(3);
   const Dims order = iteration_order(query.sizes, {&query});
@@ -214,7 +213,7 @@ std::array<Tensor, 4> efficient_attention(RuleContext& rule, const Tensor& query
                                           const Tensor& value, Unused /*bias*/,
                                           bool compute_log_sumexp, double dropout) {
   require_fused_inputs(rule, {query, key, value});
-  set_dropout_effects(rule, dropout);
+  require_dropout(rule, dropout);
   const Size padded = compute_log_sumexp ? ceil_div(query.size(2), 32) * 32 : 0;
   return {efficient_output(rule, {query, key, value}),
           log_sum_exp(rule, {query.size(0), query.size(1), padded}),
@@ -255,13 +254,13 @@ void add_attention(Registry& registry) {
       "attn_mask=None, "
       "float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False) "
       "-> Tensor",
-      attention, Traits::random);
+      attention);
   registry.add(
       "_scaled_dot_product_attention_math(Tensor query, Tensor key, Tensor value, "
       "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, Tensor? "
       "dropout_mask=None, "
       "*, float? scale=None, bool enable_gqa=False) -> (Tensor, Tensor)",
-      math_attention, Traits::random);
+      math_attention);
   registry.add(
       "_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, "
       "float dropout_p=0.0, bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) "
@@ -272,18 +271,18 @@ void add_attention(Registry& registry) {
       "float dropout_p=0.0, bool is_causal=False, bool return_debug_mask=False, *, "
       "float? scale=None) -> (Tensor, Tensor, Tensor, Tensor, SymInt, SymInt, Tensor, Tensor, "
       "Tensor)",
-      flash_attention, Traits::random);
+      flash_attention);
   registry.add(
       "_scaled_dot_product_cudnn_attention(Tensor query, Tensor key, Tensor value, "
       "Tensor? attn_bias, bool compute_log_sumexp, float dropout_p=0.0, bool is_causal=False, "
       "bool return_debug_mask=False, *, float? scale=None) "
       "-> (Tensor, Tensor, Tensor, Tensor, SymInt, SymInt, Tensor, Tensor, Tensor)",
-      cudnn_attention, Traits::random);
+      cudnn_attention);
   registry.add(
       "_scaled_dot_product_efficient_attention(Tensor query, Tensor key, Tensor value, "
       "Tensor? attn_bias, bool compute_log_sumexp, float dropout_p=0.0, bool is_causal=False, *, "
       "float? scale=None) -> (Tensor, Tensor, Tensor, Tensor)",
-      efficient_attention, Traits::random);
+      efficient_attention);
 
   // The backward kernels replay the forward's draws from its state, and draw nothing themselves.
   registry.add(

@@ -1,4 +1,5 @@
-// Operators without a shape rule: those that call subgraphs, and the markers of a vmap scope.
+// Operators without a shape rule: those that call subgraphs, and the markers of the scopes that
+// function transforms open.
 #include "ops/family.h"
 
 namespace refold::ops {
@@ -39,6 +40,23 @@ void add_higher_order(Registry& registry) {
       Rule());
   registry.add("torch._functorch.predispatch::lazy_load_decompositions() -> ()",
                [](RuleContext&) {});
+
+  // Inside these a tensor carries a tangent or a tape that its metadata does not show. What wraps
+  // and unwraps such tensors stays unknown, so that no region holds one of these scopes either.
+  registry.add({"torch._functorch.predispatch::_jvp_increment_nesting",
+                "torch._functorch.predispatch::_enter_dual_level",
+                "torch._C._functorch::_jvp_increment_nesting",
+                "torch._C._functorch::_grad_increment_nesting", "torch._C::_enter_dual_level"},
+               "() -> int", Rule(), Traits::opens_scope);
+  registry.add({"torch._functorch.predispatch::_jvp_decrement_nesting",
+                "torch._C._functorch::_jvp_decrement_nesting",
+                "torch._C._functorch::_grad_decrement_nesting",
+                "torch._C._functorch::_func_decrement_nesting"},
+               "() -> int", Rule(), Traits::closes_scope);
+  registry.add("torch._C._functorch::_func_increment_nesting(bool reapply_views) -> int", Rule(),
+               Traits::opens_scope);
+  registry.add({"torch._functorch.predispatch::_exit_dual_level", "torch._C::_exit_dual_level"},
+               "(int level) -> ()", Rule(), Traits::closes_scope);
 }
 
 }  // namespace refold::ops

@@ -160,24 +160,20 @@ Tensor batch_norm_output(RuleContext& rule, const Tensor& input) {
                    is_contiguous(input, last) ? last : suggest_memory_format(input));
 }
 
-/// Checks the arguments, writes the running statistics when training, and gives the saved ones'
-/// dtype.
-DType track_statistics(RuleContext& rule, const Tensor& input, const Tensor* weight,
+/// Checks the arguments, and gives the dtype of the saved statistics.
+DType check_statistics(RuleContext& rule, const Tensor& input, const Tensor* weight,
                        const Tensor* bias, const Tensor* mean, const Tensor* variance,
                        bool training) {
   require_per_channel(rule, input, {weight, bias, mean, variance});
   rule.require(training || (mean != nullptr && variance != nullptr),
                "running_mean and running_var are needed when not training");
-  const DType dtype = statistics_dtype(rule, input, {weight, bias, mean, variance});
-  for (const Tensor* running : {mean, variance})
-    if (training && running != nullptr) rule.write(*running);
-  return dtype;
+  return statistics_dtype(rule, input, {weight, bias, mean, variance});
 }
 
 TensorTriple native_batch_norm(RuleContext& rule, const Tensor& input, const Tensor* weight,
                                const Tensor* bias, const Tensor* mean, const Tensor* variance,
                                bool training) {
-  const DType dtype = track_statistics(rule, input, weight, bias, mean, variance, training);
+  const DType dtype = check_statistics(rule, input, weight, bias, mean, variance, training);
   if (training) rule.require(input.numel() > 0, "cannot train on the empty input {}", input);
   const bool saves = training || input.device.kind != DeviceKind::cpu;
   return with_statistics(rule, batch_norm_output(rule, input), {saves ? input.size(1) : 0}, dtype);
@@ -186,7 +182,7 @@ TensorTriple native_batch_norm(RuleContext& rule, const Tensor& input, const Ten
 Tensor batch_norm(RuleContext& rule, const Tensor& input, const Tensor* weight, const Tensor* bias,
                   const Tensor* mean, const Tensor* variance, bool training) {
   if (is_empty(input)) return rule.like(input, input.dtype);
-  track_statistics(rule, input, weight, bias, mean, variance, training);
+  check_statistics(rule, input, weight, bias, mean, variance, training);
   return batch_norm_output(rule, input);
 }
 
@@ -234,7 +230,7 @@ TensorTriple batch_norm_backward(RuleContext& rule, const Tensor& grad, const Te
 Tensor instance_norm(RuleContext& rule, const Tensor& input, const Tensor* weight,
                      const Tensor* bias, const Tensor* mean, const Tensor* variance,
                      bool use_input_stats) {
-  track_statistics(rule, input, weight, bias, mean, variance, use_input_stats);
+  check_statistics(rule, input, weight, bias, mean, variance, use_input_stats);
   return rule.contiguous(input.sizes, input.dtype);
 }
 

@@ -42,10 +42,7 @@ Tensor redrawn_with_scale(RuleContext& rule, const Tensor& self) {
 
 Tensor dropout(RuleContext& rule, const Tensor& input, double p, bool train) {
   require_probability(rule, p);
-  if (p == 0 || !train || known(input.numel() == 0)) {
-    rule.set_effects(Effects::none);
-    return input;
-  }
+  if (p == 0 || !train || known(input.numel() == 0)) return input;
   return elementwise(rule, {&input}, input.dtype);
 }
 
@@ -55,9 +52,7 @@ Tensor feature_dropout(RuleContext& rule, const Tensor& input, double p, bool tr
   return result;
 }
 
-TensorPair native_dropout(RuleContext& rule, const Tensor& input, Unused,
-                          std::optional<bool> train) {
-  if (train == false) rule.set_effects(Effects::none);
+TensorPair native_dropout(RuleContext& rule, const Tensor& input) {
   return {rule.like(input, input.dtype), rule.like(input, DType::boolean)};
 }
 
@@ -162,18 +157,16 @@ void add_random(Registry& registry) {
 
   // The in-place forms call their first argument `self`.
   const char* const dropped = "(Tensor input, float p, bool train) -> Tensor";
-  registry.add({"dropout", "alpha_dropout"}, dropped, dropout, Traits::random);
-  registry.add({"feature_dropout", "feature_alpha_dropout"}, dropped, feature_dropout,
-               Traits::random);
-  registry.add(
-      {"dropout_", "alpha_dropout_", "feature_dropout_", "feature_alpha_dropout_"},
-      "(Tensor(a) self, float p, bool train) -> Tensor(a)",
-      [](RuleContext& rule, const Tensor& self, double p, bool train) {
-        return dropout(rule, self, p, train).storage == self.storage ? self : rule.write(self);
-      },
-      Traits::random);
+  registry.add({"dropout", "alpha_dropout"}, dropped, dropout);
+  registry.add({"feature_dropout", "feature_alpha_dropout"}, dropped, feature_dropout);
+  registry.add({"dropout_", "alpha_dropout_", "feature_dropout_", "feature_alpha_dropout_"},
+               "(Tensor(a) self, float p, bool train) -> Tensor(a)",
+               [](RuleContext& rule, const Tensor& self, double p, bool train) {
+                 return dropout(rule, self, p, train).storage == self.storage ? self
+                                                                              : rule.write(self);
+               });
   registry.add("native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)",
-               native_dropout, Traits::random);
+               native_dropout);
   registry.add("native_dropout_backward(Tensor grad_output, Tensor mask, float scale) -> Tensor",
                [](RuleContext& rule, const Tensor& grad, const Tensor& mask) {
                  const Tensor masked = arithmetic(rule, grad, mask);

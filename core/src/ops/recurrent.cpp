@@ -8,9 +8,8 @@ namespace {
 
 // The sequence is computed time first, and transposed back if it came batch first.
 void recurrent_layers(RuleContext& rule, const Tensor& input, List<Tensor> states, Unused, Unused,
-                      int64_t layers, double dropout, bool train, bool bidirectional,
+                      int64_t layers, Unused /*dropout*/, Unused /*train*/, bool bidirectional,
                       bool batch_first) {
-  if (dropout == 0 || !train) rule.set_effects(Effects::none);
   rule.require_rank(input, 3);
   const Size steps = input.size(batch_first ? 1 : 0);
   const Size batch = input.size(batch_first ? 0 : 1);
@@ -27,10 +26,9 @@ void recurrent_layers(RuleContext& rule, const Tensor& input, List<Tensor> state
 }
 
 void layers_of_one_state(RuleContext& rule, const Tensor& input, const Tensor& state, Unused,
-                         Unused, int64_t layers, double dropout, bool train, bool bidirectional,
-                         bool batch_first) {
-  recurrent_layers(rule, input, {&state, 1}, {}, {}, layers, dropout, train, bidirectional,
-                   batch_first);
+                         Unused, int64_t layers, Unused /*dropout*/, Unused /*train*/,
+                         bool bidirectional, bool batch_first) {
+  recurrent_layers(rule, input, {&state, 1}, {}, {}, layers, {}, {}, bidirectional, batch_first);
 }
 
 void recurrent_step(RuleContext& rule, const Tensor& input, List<Tensor> states,
@@ -53,10 +51,9 @@ void recurrent_step(RuleContext& rule, const Tensor& input, List<Tensor> states,
 
 void add_recurrent(Registry& registry) {
   registry.add("lstm.input(Tensor input, Tensor[] hx, " REFOLD_LAYERS "(Tensor, Tensor, Tensor)",
-               recurrent_layers, Traits::random);
+               recurrent_layers);
   registry.add({"gru.input", "rnn_tanh.input", "rnn_relu.input"},
-               "(Tensor input, Tensor hx, " REFOLD_LAYERS "(Tensor, Tensor)", layers_of_one_state,
-               Traits::random);
+               "(Tensor input, Tensor hx, " REFOLD_LAYERS "(Tensor, Tensor)", layers_of_one_state);
   registry.add("lstm_cell(Tensor input, Tensor[] hx, " REFOLD_STEP "(Tensor, Tensor)",
                recurrent_step);
   registry.add({"gru_cell", "rnn_tanh_cell", "rnn_relu_cell"},

@@ -142,14 +142,13 @@ void add_scalar_arithmetic(Registry& registry) {
 void add_sizes(Registry& registry) {
   add_size_readers(registry);
   add_scalar_arithmetic(registry);
-  registry.add("_assert_scalar(Scalar self, str assert_msg) -> ()", assert_scalar, Traits::ordered);
+  registry.add("_assert_scalar(Scalar self, str assert_msg) -> ()", assert_scalar);
   registry.add("sym_constrain_range(Scalar size, *, int? min=None, int? max=None) -> ()",
-               constrain_range, Traits::ordered);
+               constrain_range);
   registry.add(
       "sym_constrain_range_for_size(Scalar size, *, int? min=None, int? max=None) -> ()",
       [](RuleContext& rule, const Scalar& value, std::optional<Size> least,
-         std::optional<Size> most) { constrain_range(rule, value, least.value_or(0), most); },
-      Traits::ordered);
+         std::optional<Size> most) { constrain_range(rule, value, least.value_or(0), most); });
   registry.add(
       "_assert_tensor_metadata(Tensor a, SymInt[]? size=None, SymInt[]? stride=None, ScalarType? "
       "dtype=None, *, Device? device=None, Layout? layout=None) -> ()",
@@ -157,10 +156,9 @@ void add_sizes(Registry& registry) {
   const Rule one_element = [](RuleContext& rule, const Tensor& self) {
     rule.require_equal(self.numel(), 1, "expected one element, but got {}", self);
   };
-  registry.add("_assert_async(Tensor self) -> ()", one_element, Traits::ordered);
-  registry.add("_assert_async.msg(Tensor self, str assert_msg) -> ()", one_element,
-               Traits::ordered);
-  registry.add("_print(str s) -> ()", [](RuleContext&) {}, Traits::ordered);
+  registry.add("_assert_async(Tensor self) -> ()", one_element);
+  registry.add("_assert_async.msg(Tensor self, str assert_msg) -> ()", one_element);
+  registry.add("_print(str s) -> ()", [](RuleContext&) {});
 }
 
 }  // namespace refold::ops

@@ -23,5 +23,17 @@ struct HiddenEffect {
 
 /// For an operator that is listed with `random`, its entries say all about when it draws.
 std::span<const HiddenEffect> hidden_effects();
+/// The entries of one operator.
+std::span<const HiddenEffect> hidden_effects(std::string_view op);
+
+struct CallEffects {
+  Effects effects = Effects::none;
+  /// The positions of the parameters that are written although the schema does not mark them.
+  std::vector<size_t> written;
+};
+
+/// What one call does, by the operator's own effects and its `entries` in the table.
+CallEffects effects_of_call(const Operator& op, std::span<const HiddenEffect> entries,
+                            std::span<const Argument> arguments);
 
 }  // namespace refold::detail
