@@ -19,8 +19,19 @@ endforeach()
 add_custom_target(threaded_tests DEPENDS logging_tests cache_tests)
 set_tests_properties(logging_tests cache_tests PROPERTIES LABELS threads)
 
+# A program that was written against release 0.1.
+add_executable(release_front_end compatibility/front_end.cpp)
+refold_set_options(release_front_end)
+target_compile_options(release_front_end PRIVATE -O0)
+target_link_libraries(release_front_end PRIVATE refold)
+add_test(NAME release_front_end COMMAND release_front_end
+  WORKING_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/compatibility)
+# It gets a copy of its files, since it would add to a profile that it could not use.
+file(COPY compatibility/folded.pt2 compatibility/profiles DESTINATION compatibility)
+
 # These use the built programs as a user would.
-foreach(module tools/test_command tools/test_files tools/test_examples project/test_docs project/test_layering)
+foreach(module tools/test_command tools/test_files tools/test_exports tools/test_examples
+    compatibility/test_release project/test_docs project/test_layering)
   cmake_path(GET module FILENAME name)
   cmake_path(GET module PARENT_PATH folder)
   add_test(NAME ${name} COMMAND Python3::Interpreter -B -m unittest ${name}

@@ -30,6 +30,10 @@ std::string outcome(std::string_view text) {
   }
   for (const Guard& guard : shapes.guards())
     shown += guard.is_runtime_assert ? "" : " if " + shapes.to_string(guard.condition);
+  // Only a hit is crosschecked. A call that added a guard is stored by its second run.
+  for (int pass = 0; pass < 2; ++pass) EXPECT_TRUE(propagate(parsed.program).failures.empty());
+  const CacheStats stats = parsed.mode.cache().stats();
+  EXPECT_TRUE(stats.hits > 0 || stats.bypasses() > 0) << text;
   return shown;
 }
 

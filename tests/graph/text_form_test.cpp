@@ -47,6 +47,16 @@ TEST(TextForm, FillsDefaultsAndResolvesKeywords) {
   EXPECT_THAT(graph.outputs(), testing::ElementsAre(Operand(node.result())));
 }
 
+TEST(TextForm, AnAnnotationIsNoLocationAndNeedsVersionTwo) {
+  const std::string text = R"(refold 2
+
+input x: float32[2]
+y = aten.relu(x) annotation "custom={\"stage\": 1}"
+return y
+)";
+  EXPECT_EQ(reprinted(text, {.locations = false}), text);
+}
+
 TEST(TextForm, PrintsOneSpellingOfWhatHasSeveral) {
   EXPECT_EQ(reprinted("\xef\xbb\xbf# A comment.\r\n"
                       "input input: float32[2,3] strides [3,1] on cpu\r\n"
@@ -151,7 +161,7 @@ TEST(TextForm, SharesSymbolsThatAreDeclaredAlike) {
 TEST(TextForm, SaysWhereAndWhyTextIsWrong) {
   const std::string x = "input x: float32[2]\n";
   const std::pair<std::string, std::string> cases[] = {
-      {"refold 2", "<text>:1: version 2 of the text form is too new"},
+      {"refold 99", "<text>:1: version 99 of the text form is too new"},
       {x + "y = aten.relu(y)", "<text>:2: 'y' is not defined above its use"},
       {x + "x = aten.relu(x)", "<text>:2: 'x' is defined twice"},
       {x + "y = aten.relu()", "<text>:2: aten.relu"},

@@ -13,6 +13,7 @@ BROKEN = """symbol s0(hint=2, min=2)
 input x: float32[s0, 8]; input w: float32[4, 4]
 v = aten.view(x, [-1, 4]); n = aten.sym_size.int(x, 0)
 m = aten.mm(x, w) at 'model.py:41'; r = aten.relu(m); c = mylib.f(x)
+return v
 """
 
 

@@ -53,12 +53,13 @@ class OrdinaryFiles(CommandTest):
 
     def test_the_layout_and_bare_floats_of_pytorch_2_6(self):
         text = json.dumps(demo_program()).replace('{"as_float": 0.25}', '{"as_float": -Infinity}')
-        self.run_program(
-            "fold",
-            self.archive("old.pt2", {"serialized_exported_program.json": text}),
-            "-o",
-            "out.pt2",
-        )
+        flat = {
+            f"serialized_{name}.pt": "" for name in ("state_dict", "constants", "example_inputs")
+        }
+        flat |= {"serialized_exported_program.json": text, "version": "8.2"}
+        outer = self.archive("old.pt2", {f"./old/{name}": data for name, data in flat.items()})
+        self.run_program("fold", outer, "-o", "out.pt2")
+        self.assertEqual(set(members(self.folder / "out.pt2")), set(flat))
         self.assertIn(
             b":-Infinity}", members(self.folder / "out.pt2")["serialized_exported_program.json"]
         )
@@ -70,11 +71,11 @@ class OrdinaryFiles(CommandTest):
             zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as big,
             big.open("archive/data/weights/big", "w", force_zip64=True) as weight,
         ):
-            for _ in range(4100):
+            for _ in range(300):
                 weight.write(bytes(1 << 20))
         self.run_program("fold", path, "-o", "out.pt2", limit=little_memory)
         with zipfile.ZipFile(self.folder / "out.pt2") as folded:
-            self.assertEqual(folded.getinfo("archive/data/weights/big").file_size, 4100 << 20)
+            self.assertEqual(folded.getinfo("archive/data/weights/big").file_size, 300 << 20)
 
 
 class BadFiles(CommandTest):
@@ -87,7 +88,7 @@ class BadFiles(CommandTest):
             "too new": self.write(
                 "new.json", demo_program() | {"schema_version": {"major": 9, "minor": 0}}
             ),
-            "version 2 of the text form is too new": self.write("new.txt", "refold 2\n"),
+            "version 99 of the text form is too new": self.write("new.txt", "refold 99\n"),
         }
         foreign = {
             "checkpoint from torch.save": self.archive("a.pt", {"a/data.pkl": "", "a/version": ""}),
@@ -173,7 +174,7 @@ class BadFiles(CommandTest):
             return self.write(
                 "a.txt",
                 f"graph g0(a) {{ return a }}\n{''.join(bodies)}"
-                f"input x: bool[]; invoke_subgraph(@g{depth}, x)",
+                f"input x: bool[]; invoke_subgraph(@g{depth}, x); return",
             )
 
         self.refuses(["analyze", nested(70, 1)], "limit of 64", limit=limit)

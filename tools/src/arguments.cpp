@@ -73,7 +73,8 @@ class Syntax {
           [&to = to_](size_t n) { to.job.min_nodes = n; });
     count("--depth", 1, "How deeply new regions may nest",
           [&to = to_](size_t n) { to.job.depth = n; });
-    path("--html", to_.html, "Also write the report as a self-contained page")->type_name("OUT");
+    path("--html", to_.job.html, "Also write the report as a self-contained page")
+        ->type_name("OUT");
     return flag("--all", to_.all, "List everything in the report, not only the first of each kind");
   }
 

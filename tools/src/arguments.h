@@ -19,7 +19,6 @@ struct Invocation {
   /// The second file of `diff`.
   std::string other_file;
   std::optional<std::string> logs;
-  std::string html;
   size_t repeat = 1;
   bool json = false;
   bool all = false;

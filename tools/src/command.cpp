@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <filesystem>
 
 #include "arguments.h"
 #include "json_report.h"
@@ -14,7 +13,6 @@
 #include "refold/graph/compare.h"
 #include "refold/graph/fold.h"
 #include "refold/graph/text_form.h"
-#include "refold/logging/atomic_file.h"
 #include "refold/logging/channel.h"
 #include "terminal.h"
 #include "text_report.h"
@@ -29,26 +27,8 @@ struct Answer {
 
 TextStyle style_of(const Invocation& call) { return {stdout_has_colour(), call.all}; }
 
-void refuse_to_overwrite(const std::string& page, const std::string& other) {
-  std::error_code missing;
-  if (other.empty() || (page != other && !std::filesystem::equivalent(page, other, missing)))
-    return;
-  throw UsageError(fmt::format("--html {} would overwrite the program", page));
-}
-
 Answer fold_command(const Invocation& call, Progress& progress) {
-  // A page that cannot be written is found out before any other work is done.
-  std::optional<AtomicFile> page;
-  if (!call.html.empty()) {
-    refuse_to_overwrite(call.html, call.job.file);
-    refuse_to_overwrite(call.html, call.job.output);
-    page.emplace(call.html);
-  }
   const Report report = run_fold(call.job, [&](std::string_view step) { progress.step(step); });
-  if (page) {
-    page->write(to_html(report));
-    page->commit();
-  }
   return {call.json ? to_json(report) : to_text(report, style_of(call)), !report.failures.empty()};
 }
 

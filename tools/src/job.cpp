@@ -1,11 +1,16 @@
 // Running a job: reading its file, and folding it.
+#include <fmt/core.h>
+
 #include "loaded_file.h"
 #include "refold/cache/compile_report.h"
 #include "refold/graph/fold.h"
+#include "refold/logging/atomic_file.h"
 #include "refold/logging/trace.h"
 
 namespace refold::tools {
 namespace {
+
+namespace fs = std::filesystem;
 
 Program load(FakeMode& mode, const Job& job, const std::string& path) {
   mode.cache().set_enabled(!job.no_cache);
@@ -25,14 +30,37 @@ void trace_examples(const Program& program) {
   trace_inputs(program.mode().shapes(), inputs);
 }
 
+// Where a write to `path` would land. Unlike `weakly_canonical`, it follows a link to nothing.
+fs::path destination_of(fs::path path) {
+  constexpr int max_links = 40;
+  std::error_code unreadable;
+  for (int links = 0; links < max_links && fs::is_symlink(path, unreadable); ++links)
+    path = path.parent_path() / fs::read_symlink(path, unreadable);
+  return fs::weakly_canonical(fs::absolute(path), unreadable);
+}
+
+void refuse_page_over_program(const Job& job, const Program& program) {
+  const auto is_page = [&](const std::string& other) {
+    std::error_code missing;
+    return !other.empty() && (fs::equivalent(job.html, other, missing) ||
+                              destination_of(job.html) == destination_of(other));
+  };
+  if (is_page(job.file) || is_page(job.output) || detail::is_part_of_source(program, job.html))
+    throw UsageError(fmt::format("--html {} would overwrite the program", job.html));
+}
+
 Report fold_file(const Job& job, const std::function<void(std::string_view)>& on_step) {
   Report report{job.file, job.output};
   Context context;
   const DispatchMetrics counted(context);
+  // A page that cannot be created is found out before any other work is done.
+  std::optional<AtomicFile> page;
+  if (!job.html.empty()) page.emplace(job.html);
   Stopwatch clock;
   on_step("reading");
   const LoadedFile file(context, job, job.file);
   if (!job.output.empty()) output_format(file.program, job.output, {job.format});
+  if (page) refuse_page_over_program(job, file.program);
   trace_examples(file.program);
   report.load_seconds = clock.lap();
 
@@ -55,10 +83,16 @@ Report fold_file(const Job& job, const std::function<void(std::string_view)>& on
   report.fold_seconds = clock.lap();
   report.analysis = std::move(folded.analysis);
 
-  if (!job.output.empty()) {
+  if (page) page->write(to_html(report));
+  const auto commit_page = [&] {
+    if (page) page->commit();
+  };
+  if (job.output.empty()) {
+    commit_page();
+  } else {
     on_step("writing");
     const Phase phase("write");
-    save_program(folded.program, job.output, {job.format});
+    save_program(folded.program, job.output, {job.format, commit_page});
   }
   return report;
 }

@@ -2,7 +2,9 @@
 // overflow where the expression as it was written does not.
 #include "symbolic/evaluate.h"
 
+#include <array>
 #include <bit>
+#include <charconv>
 #include <cmath>
 #include <iterator>
 
@@ -15,6 +17,23 @@ double python_modulo(double a, double b) {
   return (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+// Python rounds the exact decimal expansion, which scaling by a power of ten would change.
+double python_round(double a, double digits) {
+  constexpr int most_digits = 323;
+  constexpr int fewest_digits = -308;
+  if (!std::isfinite(a) || !(digits <= most_digits)) return a;
+  if (digits < fewest_digits) return 0.0 * a;
+  if (digits < 0) {
+    const double unit = std::pow(10.0, -digits);
+    return std::copysign(a - std::remainder(a, unit), a);
+  }
+  std::array<char, most_digits - fewest_digits + 4> text{};
+  const auto written = std::to_chars(text.data(), text.data() + text.size(), a,
+                                     std::chars_format::fixed, static_cast<int>(digits));
+  std::from_chars(text.data(), written.ptr, a);
+  return a;
+}
+
 constexpr FloatFunctionInfo float_functions[] = {
     {"+", [](double a, double b) { return a + b; }},
     {"*", [](double a, double b) { return a * b; }},
@@ -23,6 +42,7 @@ constexpr FloatFunctionInfo float_functions[] = {
     {"**", [](double a, double b) { return b == 0.5 ? std::sqrt(a) : std::pow(a, b); }},
     {"min", [](double a, double b) { return b < a ? b : a; }},
     {"max", [](double a, double b) { return b > a ? b : a; }},
+    {"round", python_round},
     {"abs", [](double a, double) { return std::fabs(a); }},
     {"round", [](double a, double) { return std::nearbyint(a); }},
     {"math.sin", [](double a, double) { return std::sin(a); }},

@@ -19,6 +19,7 @@ enum class FloatFunction : uint8_t {
   power,
   min,
   max,
+  round_to_digits,
   abs,
   round,
   sin,

@@ -65,6 +65,8 @@ constexpr NamedBinary named_binaries[] = {
     {"PythonMod", &Scalars::modulo},
     {"IntTrueDiv", &Scalars::divide},
     {"FloatTrueDiv", &Scalars::divide},
+    {"RoundDecimal", &Scalars::round_to_digits},
+    {"round", &Scalars::round_to_digits},
     {"LShift", &Scalars::shift_left},
     {"RShift", &Scalars::shift_right},
     {"BitwiseFn_bitwise_and", &Scalars::bit_and},
@@ -355,14 +357,35 @@ class ExpressionParser {
     if (name == "CeilDiv" && rest.size() == 1) {
       return detail::as_argument(ceil_div(scalars_.size(a), scalars_.size(rest[0])));
     }
-    if ((name == "round" || name == "RoundDecimal") && rest.size() == 1 && rest[0] == Argument(0)) {
-      return scalars_.call(detail::FloatFunction::round, a);
-    }
+    if (name == "IsNonOverlappingAndDenseIndicator" && rest.size() % 2 == 1)
+      return is_dense(a, rest);
     if (name == "ModularIndexing" && rest.size() == 2) {
       return scalars_.modulo(scalars_.floor_divide(a, rest[0]), rest[1]);
     }
-    if (name == "Where" && rest.size() == 2) return scalars_.choose(a, rest[0], rest[1]);
+    if ((name == "Where" || name == "ITE") && rest.size() == 2)
+      return scalars_.choose(a, rest[0], rest[1]);
     fail_on_function(name, rest.size() + 1);
+  }
+
+  // 1 if the sizes and then the strides cover their memory once, else 0. PyTorch sorts the strides,
+  // which symbols do not allow. It is the same to ask that, without the dimensions of size 1, the
+  // strides differ and each is 1 or the end of another dimension.
+  Argument is_dense(const Argument& first, std::span<const Argument> rest) const {
+    std::vector<Size> sizes{scalars_.size(first)};
+    for (const Argument& next : rest) sizes.push_back(scalars_.size(next));
+    const size_t rank = sizes.size() / 2;
+    const std::span<const Size> strides = std::span(sizes).last(rank);
+    Condition dense = rank > 1 ? Condition(true) : (sizes[0] < 2) | (strides[0] == 1);
+    for (size_t i = 0; rank > 1 && i < rank; ++i) {
+      Condition follows = strides[i] == 1;
+      Condition differs = true;
+      for (size_t j = 0; j < rank; ++j) {
+        if (j != i) follows = follows | ((sizes[j] > 1) & (strides[i] == strides[j] * sizes[j]));
+        if (j < i) differs = differs & ((sizes[j] == 1) | (strides[i] != strides[j]));
+      }
+      dense = dense & ((sizes[i] == 1) | (follows & differs));
+    }
+    return detail::as_argument(scalars_.size(detail::as_argument(dense)));
   }
 
   [[noreturn]] void fail_on_function(std::string_view name, size_t count) const {

@@ -158,6 +158,14 @@ class ExpressionPrinter {
     if (function < FloatFunction::power) return infix(expr, name, Binding::product);
     // With a count of digits, Python's `round` gives a float.
     if (function == FloatFunction::round) return {"round(" + print(expr.a()).text + ", 0)"};
+    if (function == FloatFunction::round_to_digits) {
+      const Expr& digits = table_[expr.b()];
+      const std::string count =
+          digits.kind == ExprKind::to_float
+              ? print(digits.a()).text
+              : std::to_string(std::llround(std::bit_cast<double>(digits.value)));
+      return {"round(" + print(expr.a()).text + ", " + count + ")"};
+    }
     return call(name, expr);
   }
 

@@ -77,6 +77,12 @@ class Scalars {
   Argument truncate(const Argument& a) const;
   /// To the nearest integer, and to the even one at a tie.
   Argument round(const Argument& a) const;
+  /// Python's `round(a, digits)` of a float.
+  Argument round_to_digits(const Argument& a, const Argument& digits) const {
+    return digits == Argument(0)
+               ? call(FloatFunction::round, a)
+               : call(FloatFunction::round_to_digits, a, as_argument(size(digits)));
+  }
   Argument square_root(const Argument& a) const { return power(a, 0.5); }
   /// A function of one float.
   Argument call(FloatFunction function, const Argument& a) const;

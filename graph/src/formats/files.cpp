@@ -4,12 +4,14 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <charconv>
 #include <fstream>
 
 #include "formats/pt2/source.h"
 #include "formats/reading.h"
 #include "refold/graph/text_form.h"
 #include "refold/logging/atomic_file.h"
+#include "refold/logging/channel.h"
 #include "refold/logging/printable.h"
 
 namespace refold {
@@ -17,14 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view legacy_graph_member = "serialized_exported_program.json";
-
-[[noreturn]] void refuse_foreign(std::string_view what) {
-  throw FormatError(
-      fmt::format("this is {}, not an exported program; make one with "
-                  "torch.export.save(torch.export.export(model, example_inputs), \"model.pt2\")",
-                  what));
-}
+using detail::refuse_foreign;
 
 void refuse_if_binary(std::string_view start) {
   if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff"))
@@ -53,45 +48,6 @@ std::string first_bytes(const fs::path& path) {
   return start;
 }
 
-// The name of the model whose graph is this member; empty for any other member.
-std::string_view model_name(std::string_view member) {
-  const size_t slash = member.rfind('/');
-  const std::string_view file = member.substr(slash + 1);
-  if (file == legacy_graph_member) return "model";
-  const std::string_view folder = member.substr(0, slash + 1);
-  const bool is_model =
-      file.ends_with(".json") && (folder == "models/" || folder.ends_with("/models/"));
-  return is_model ? file.substr(0, file.size() - 5) : std::string_view();
-}
-
-[[noreturn]] void refuse_archive(const std::vector<std::string>& members) {
-  const auto holds = [&](std::string_view part) {
-    return std::ranges::any_of(
-        members, [&](const std::string& name) { return name.find(part) != std::string::npos; });
-  };
-  if (holds("aotinductor/")) refuse_foreign("an archive with only compiled code from AOTInductor");
-  if (holds("constants.pkl") && holds("code/")) refuse_foreign("a TorchScript archive");
-  if (holds("data.pkl")) refuse_foreign("a checkpoint from torch.save");
-  refuse_foreign("an archive or folder without a graph");
-}
-
-size_t choose_model(const std::vector<std::string>& members, std::string_view wanted) {
-  std::vector<size_t> matches;
-  std::string names;
-  for (size_t member = 0; member < members.size(); ++member) {
-    const std::string_view name = model_name(members[member]);
-    if (name.empty()) continue;
-    names += (names.empty() ? "" : ", ") + detail::shown(name);
-    if (wanted.empty() || wanted == name) matches.push_back(member);
-  }
-  if (matches.size() == 1) return matches[0];
-  if (names.empty()) refuse_archive(members);
-  if (matches.empty())
-    throw UsageError(
-        fmt::format("there is no model {}; it holds {}", detail::shown(wanted), names));
-  throw UsageError(fmt::format("it holds several models; choose one of {} with --model", names));
-}
-
 template <class Read>
 auto naming_the_file(std::string_view origin, const Read& read) {
   try {
@@ -103,16 +59,80 @@ auto naming_the_file(std::string_view origin, const Read& read) {
   }
 }
 
-Program read_text_or_json(const pt2::PaddedText& text, FakeMode& mode, std::string_view origin) {
+std::shared_ptr<detail::ProgramSource> new_source(const fs::path& path) {
+  auto source = std::make_shared<detail::ProgramSource>();
+  if (!path.empty()) source->path = fs::absolute(path);
+  return source;
+}
+
+Program read_text_or_json(const pt2::PaddedText& text, FakeMode& mode, std::string_view origin,
+                          const fs::path& path) {
   const std::string_view contents = detail::without_byte_order_mark(text.view());
   const size_t first = contents.find_first_not_of(" \t\r\n");
   const std::optional<Program> program = naming_the_file(origin, [&]() -> std::optional<Program> {
     if (first == std::string_view::npos) throw FormatError("the file is empty");
     refuse_if_binary(contents);
     if (contents[first] != '{' && contents[first] != '[') return std::nullopt;
-    return pt2::read_json(text, mode, std::make_shared<detail::ProgramSource>());
+    return pt2::read_json(text, mode, new_source(path));
   });
-  return program ? *program : parse_program(contents, mode, origin);
+  if (program) return *program;
+  const detail::ParsedText parsed = detail::parse_text(contents, mode, origin);
+  if (!parsed.has_return)
+    warn(fmt::format("{}: there is no 'return', so the file may have been cut short", origin));
+  return parsed.program;
+}
+
+bool is_same_file(const fs::path& a, const fs::path& b) {
+  std::error_code missing;
+  return fs::equivalent(a, b, missing);
+}
+
+// A source may be replaced by its own format, and so may the graph of an unzipped one.
+bool would_lose_source(const Program& program, const fs::path& path, FileFormat format) {
+  if (!detail::is_part_of_source(program, path)) return false;
+  const detail::ProgramSource& source = *program.source();
+  if (!source.archive || source.archive->is_at(source.model.graph_member, path))
+    return format != FileFormat::json;
+  return format != FileFormat::pt2 || !is_same_file(source.path, path);
+}
+
+bool has_calls(const Program& program) {
+  return std::ranges::any_of(program.graphs(), [&](GraphId id) {
+    return std::ranges::any_of(program.graph(id).nodes(), [](const Node& node) {
+      return node.op->higher_order == HigherOrder::invoke_subgraph;
+    });
+  });
+}
+
+void warn_of_old_pytorch(const Program& program, const fs::path& path) {
+  constexpr int first_to_run = 8;
+  constexpr int first_to_train = 10;
+  std::string_view version;
+  std::ignore = program.source()->exported["torch_version"].get(version);
+  int minor = first_to_train;
+  if (version.starts_with("2."))
+    std::from_chars(version.data() + 2, version.data() + version.size(), minor);
+  if (minor >= first_to_train || !has_calls(program)) return;
+  const bool runs = minor >= first_to_run;
+  warn(fmt::format(
+      "the export is from PyTorch {}, which cannot {} a folded program; load {} with 2.{} or later",
+      version, runs ? "train" : "run", path.string(), runs ? first_to_train : first_to_run));
+}
+
+void write_archive(const detail::ProgramSource& source, std::string_view graph,
+                   const AtomicFile& file, const fs::path& path) {
+  std::vector<pt2::NewMember> members;
+  try {
+    members = pt2::loadable_members(source, graph);
+  } catch (const Error&) {
+    detail::rethrow_at(fmt::format("cannot write {}, since PyTorch could not load it: {}",
+                                   path.string(), source.path.string()));
+  }
+  try {
+    source.archive->write(file.temporary_path(), members);
+  } catch (const Error&) {
+    detail::rethrow_at("cannot write " + path.string());
+  }
 }
 
 }  // namespace
@@ -123,9 +143,9 @@ Program load_program(const fs::path& path, FakeMode& mode, const LoadOptions& op
   const std::string start = fs::is_regular_file(status) ? first_bytes(path) : "";
   if (fs::is_directory(status) || start.starts_with("PK\3\4") || start.starts_with("PK\5\6")) {
     return naming_the_file(path.string(), [&] {
-      auto source = std::make_shared<detail::ProgramSource>();
-      source->graph_member = choose_model(source->archive.emplace(path).members(), options.model);
-      return pt2::read_json(source->archive->read(source->graph_member), mode, source);
+      const auto source = new_source(path);
+      source->model = pt2::find_model(source->archive.emplace(path), options.model);
+      return pt2::read_json(source->archive->read(source->model.graph_member), mode, source);
     });
   }
   return read_text_or_json(naming_the_file(path.string(),
@@ -133,11 +153,11 @@ Program load_program(const fs::path& path, FakeMode& mode, const LoadOptions& op
                                              refuse_if_binary(start);
                                              return pt2::PaddedText::read_file(path);
                                            }),
-                           mode, path.string());
+                           mode, path.string(), path);
 }
 
 Program read_program(std::string_view contents, FakeMode& mode, std::string_view origin) {
-  return read_text_or_json(pt2::PaddedText(contents), mode, origin);
+  return read_text_or_json(pt2::PaddedText(contents), mode, origin, {});
 }
 
 FileFormat output_format(const Program& program, const fs::path& path, const SaveOptions& options) {
@@ -151,6 +171,11 @@ FileFormat output_format(const Program& program, const fs::path& path, const Sav
                               : extension == ".json"                          ? FileFormat::json
                               : extension == ".txt" || extension == ".refold" ? FileFormat::text
                                                                               : richest);
+  if (would_lose_source(program, path, format)) {
+    throw UsageError(printable(fmt::format(
+        "cannot write {}: that would destroy {} that it is made from; choose another name",
+        path.string(), source->archive ? "the weights of the export" : "the export")));
+  }
   if (format <= richest) return format;
   throw UsageError(printable(
       fmt::format("cannot write {}: {}; write the text form (.txt) instead", path.string(),
@@ -163,11 +188,29 @@ void save_program(const Program& program, const fs::path& path, const SaveOption
   const FileFormat format = output_format(program, path, options);
   const std::string contents =
       format == FileFormat::text ? print_program(program) : pt2::write_json(program);
-  if (format != FileFormat::pt2) return write_file_atomically(path, contents);
-  const detail::ProgramSource& source = *program.source();
-  // PyTorch needs every member under one root, which an unzipped folder may have lost.
-  const bool lacks_root = source.archive->members()[source.graph_member].starts_with("models/");
-  source.archive->write_copy(path, source.graph_member, contents, lacks_root ? "archive/" : "");
+  AtomicFile file(path);
+  if (format == FileFormat::pt2) {
+    write_archive(*program.source(), contents, file, path);
+  } else {
+    file.write(contents);
+  }
+  if (options.before_commit) options.before_commit();
+  file.commit();
+  if (format != FileFormat::text) warn_of_old_pytorch(program, path);
+}
+
+bool detail::is_part_of_source(const Program& program, const fs::path& path) {
+  const auto& source = program.source();
+  std::error_code missing;
+  if (!source || !fs::is_regular_file(path, missing)) return false;
+  if (is_same_file(source->path, path)) return true;
+  if (!source->archive) return false;
+  const std::vector<std::string>& members = source->archive->members();
+  for (size_t member = 0; member < members.size(); ++member) {
+    if (members[member].starts_with(source->model.root) && source->archive->is_at(member, path))
+      return true;
+  }
+  return false;
 }
 
 }  // namespace refold

@@ -28,6 +28,13 @@ void rethrow_at(std::string_view place) {
   }
 }
 
+void refuse_foreign(std::string_view what) {
+  throw FormatError(
+      fmt::format("this is {}, not an exported program; make one with "
+                  "torch.export.save(torch.export.export(model, example_inputs), \"model.pt2\")",
+                  what));
+}
+
 std::string shown(std::string_view name) {
   const std::string_view start = first_characters(name, 120);
   return fmt::format("'{}{}'", printable(start), start.size() < name.size() ? "..." : "");

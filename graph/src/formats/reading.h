@@ -19,6 +19,9 @@ namespace refold::detail {
 /// provoked in a lower layer, such as a `ShapeError`, becomes a `FormatError`.
 [[noreturn]] void rethrow_at(std::string_view place);
 
+/// Throws a `FormatError` that says that the file is `what`, and how to export a program.
+[[noreturn]] void refuse_foreign(std::string_view what);
+
 /// A name from outside as a message shows it: in quotes, printable, and cut short if it is long.
 std::string shown(std::string_view name);
 
@@ -33,7 +36,7 @@ SymInt declare_symbol(ShapeEnv& shapes, std::string_view name, const SymbolSpec&
 
 /// Runs a reader. If it fails, the symbols that it created are taken back.
 template <class Read>
-Program read_or_roll_back(FakeMode& mode, const Read& read) {
+auto read_or_roll_back(FakeMode& mode, const Read& read) {
   const ShapeEnv::Checkpoint before = mode.shapes().checkpoint();
   try {
     return read();
@@ -42,6 +45,13 @@ Program read_or_roll_back(FakeMode& mode, const Read& read) {
     throw;
   }
 }
+
+/// What `parse_program` gives, and whether the text has its last statement.
+struct ParsedText {
+  Program program;
+  bool has_return = false;
+};
+ParsedText parse_text(std::string_view text, FakeMode& mode, std::string_view origin);
 
 /// Turns a call's arguments, as they were written, into the operands of its node.
 class CallBinder {

@@ -43,6 +43,13 @@ class GraphStore {
   /// Throws `UsageError` for an id of another store.
   const StoredGraph& at(GraphId id) const;
   size_t size() const { return graphs_.size(); }
+  /// See `Program::set_late_records`.
+  void set_late_records(std::function<std::optional<Argument>(Tag)> find) {
+    late_records_ = std::move(find);
+  }
+  std::optional<Argument> late_record(Tag tag) const {
+    return late_records_ ? late_records_(tag) : std::nullopt;
+  }
 
   std::string_view keep(std::string_view text);
   const Location* keep(const Location& location);
@@ -63,6 +70,7 @@ class GraphStore {
 
   FakeMode& mode_;
   std::deque<StoredGraph> graphs_;
+  std::function<std::optional<Argument>(Tag)> late_records_;
   std::pmr::monotonic_buffer_resource arena_;
   tsl::robin_set<std::string_view, TextHash, std::equal_to<>, std::allocator<std::string_view>,
                  true>

@@ -115,4 +115,8 @@ std::vector<GraphId> Program::graphs() const {
   return order;
 }
 
+void Program::set_late_records(std::function<std::optional<Argument>(Tag)> find) {
+  store_->set_late_records(std::move(find));
+}
+
 }  // namespace refold

@@ -128,8 +128,12 @@ bool NodeRunner::gather_record(const Node& node) {
   record_.clear();
   for (uint32_t at = 0; at < node.result_count; ++at) {
     const Argument* const recorded = graph_.recorded(node.result(at));
-    if (recorded == nullptr && !graph_.label(node.result(at)).name.empty()) return false;
-    record_.push_back(recorded != nullptr ? *recorded : Argument());
+    const Label& label = graph_.label(node.result(at));
+    const std::optional<Argument> record = recorded != nullptr  ? *recorded
+                                           : label.name.empty() ? std::optional(Argument())
+                                                                : store_.late_record(label.tag);
+    if (!record) return false;
+    record_.push_back(*record);
   }
   return true;
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -44,17 +45,26 @@ struct SaveOptions {
   /// By default the extension decides: `.pt2`, `.json`, and `.txt` or `.refold` for the text form.
   /// With any other, it is the format that the program was read from.
   std::optional<FileFormat> format;
+  /// Called once the file is complete under a temporary name. If it throws, nothing is written.
+  std::function<void()> before_commit = nullptr;
 };
 
 /// The format that `save_program` would write. Throws `UsageError` if the program cannot be
-/// written in it: an archive is made only from an archive, and JSON from an archive or JSON.
+/// written in it: an archive is made only from an archive, and JSON from an archive or JSON. It
+/// also refuses a `path` that is the source, or a member of it, if part of that would be lost.
 FileFormat output_format(const Program& program, const std::filesystem::path& path,
                          const SaveOptions& options = {});
 
-/// Writes a program as it was loaded, folded or inlined. An archive keeps the layout, schema
-/// version and other members of its source, which must still exist and may be `path` itself. If
-/// this fails or is interrupted, whatever was at `path` is still whole.
+/// Writes a program as it was loaded, folded or inlined. An archive keeps the schema version and
+/// other members of its source, which must still exist and may be `path` itself. If PyTorch could
+/// not load it for want of a member, this throws `FormatError`. If this fails or is interrupted,
+/// whatever was at `path` is still whole.
 void save_program(const Program& program, const std::filesystem::path& path,
                   const SaveOptions& options = {});
+
+namespace detail {
+/// Whether `path` is, under any name, the export that `program` was read from or a member of it.
+bool is_part_of_source(const Program& program, const std::filesystem::path& path);
+}  // namespace detail
 
 }  // namespace refold

@@ -1,7 +1,9 @@
 // A root graph with the bodies that it calls.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -54,6 +56,9 @@ class Program {
   void set_source(std::shared_ptr<const detail::ProgramSource> source) {
     source_ = std::move(source);
   }
+
+  /// Internal. Gives the record of the value with a tag, if one is needed that its graph lacks.
+  void set_late_records(std::function<std::optional<Argument>(Tag)> find);
 
   static constexpr size_t max_nesting = 64;
 

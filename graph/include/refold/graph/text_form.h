@@ -8,8 +8,8 @@
 
 namespace refold {
 
-/// The newest version of the text form, which is the one that is printed.
-inline constexpr int text_form_version = 1;
+/// The newest version of the text form. A program is printed in the oldest that can hold it.
+inline constexpr int text_form_version = 2;
 
 /// What `print_program` includes.
 struct PrintOptions {

@@ -1,6 +1,7 @@
 #include "formats/pt2/archive.h"
 
 #include <fmt/core.h>
+#include <simdjson.h>
 #include <sys/mman.h>
 #include <zip.h>
 
@@ -11,7 +12,6 @@
 
 #include "formats/reading.h"
 #include "refold/graph/limits.h"
-#include "refold/logging/atomic_file.h"
 
 namespace refold::pt2 {
 namespace {
@@ -32,9 +32,34 @@ std::string zip_error_text(int code) {
   return text;
 }
 
-bool is_added_by_macos(std::string_view name) {
-  const std::string_view file = name.substr(name.rfind('/') + 1);
-  return name.starts_with("__MACOSX/") || file.starts_with("._") || file == ".DS_Store";
+// Adds a member whose header starts at `offset`, and moves that past its contents. As in PyTorch,
+// an extra field of the header pads it. False if libzip fails.
+bool add_aligned(zip_t* archive, const std::string& name, zip_source_t* source, uint64_t size,
+                 uint64_t& offset) {
+  constexpr uint64_t alignment = 64;
+  constexpr uint64_t header_bytes = 30;
+  constexpr uint64_t field_header_bytes = 4;
+  constexpr uint64_t zip64_field_bytes = 20;
+  constexpr zip_uint16_t padding_field = 'F' | 'B' << 8;
+  // A fixed date makes equal programs equal files.
+  constexpr zip_uint16_t first_day_of_1980 = 1 << 5 | 1;
+
+  const zip_flags_t encoding = simdjson::validate_utf8(name) ? ZIP_FL_ENC_UTF_8 : ZIP_FL_ENC_CP437;
+  const zip_int64_t added =
+      source != nullptr ? zip_file_add(archive, name.c_str(), source, encoding) : -1;
+  if (added < 0) {
+    zip_source_free(source);
+    return false;
+  }
+  offset +=
+      header_bytes + name.size() + field_header_bytes + (size > UINT32_MAX ? zip64_field_bytes : 0);
+  const std::vector<zip_uint8_t> padding((alignment - offset % alignment) % alignment, 'Z');
+  offset += padding.size() + size;
+  return zip_set_file_compression(archive, added, ZIP_CM_STORE, 0) == 0 &&
+         zip_file_set_dostime(archive, added, 0, first_day_of_1980, 0) == 0 &&
+         zip_file_extra_field_set(archive, added, padding_field, ZIP_EXTRA_FIELD_NEW,
+                                  padding.data(), static_cast<zip_uint16_t>(padding.size()),
+                                  ZIP_FL_LOCAL) == 0;
 }
 
 }  // namespace
@@ -92,7 +117,8 @@ Archive::Archive(const fs::path& path) : path_(fs::absolute(path)) {
 }
 
 void Archive::add_member(std::string name, uint64_t zip_index) {
-  if (name.ends_with('/') || is_added_by_macos(name)) return;
+  while (name.starts_with("./") || name.starts_with('/')) name.erase(0, name.find('/') + 1);
+  if (name.empty() || name.ends_with('/')) return;
   if (names_.size() == limits::max_members) {
     detail::throw_past_limit("the number of members", limits::max_members, "max_members");
   }
@@ -121,8 +147,18 @@ void Archive::list_zip() {
         fmt::format("the archive is truncated or damaged ({})", zip_error_text(code)));
   }
   const auto count = static_cast<uint64_t>(zip_get_num_entries(zip_.get(), 0));
+  const auto name_at = [&](uint64_t at) {
+    const char* name = zip_get_name(zip_.get(), at, ZIP_FL_ENC_RAW);
+    return std::string(name != nullptr ? name : "");
+  };
+  // Some programs on Windows separate folders as it does.
+  bool has_slash = false;
+  for (uint64_t at = 0; at < count && !has_slash; ++at)
+    has_slash = name_at(at).find('/') != std::string::npos;
   for (uint64_t at = 0; at < count; ++at) {
-    if (const char* name = zip_get_name(zip_.get(), at, ZIP_FL_ENC_RAW)) add_member(name, at);
+    std::string name = name_at(at);
+    if (!has_slash) std::ranges::replace(name, '\\', '/');
+    add_member(std::move(name), at);
   }
 }
 
@@ -149,39 +185,46 @@ PaddedText Archive::read(size_t member) const {
   return text;
 }
 
-void Archive::write_copy(const fs::path& path, size_t replaced, std::string_view contents,
-                         std::string_view root) const {
-  AtomicFile file(path);
-  const auto refuse = [&](const std::string& cause) {
-    throw IoError(fmt::format("cannot write {}: {}", path.string(), cause));
-  };
-  int code = 0;
-  Zip copy(zip_open(file.temporary_path().c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code));
-  if (!copy) refuse(zip_error_text(code));
-  for (size_t member = 0; member < names_.size(); ++member) {
-    const bool is_copied_raw = member != replaced && zip_;
-    zip_source_t* source =
-        member == replaced ? zip_source_buffer(copy.get(), contents.data(), contents.size(), 0)
-        : zip_             ? zip_source_zip(copy.get(), zip_.get(), zip_indices_[member], 0, 0, -1)
-                           : zip_source_file(copy.get(), (path_ / names_[member]).c_str(), 0, 0);
-    const std::string name = std::string(root) + names_[member];
-    const zip_int64_t added = source ? zip_file_add(copy.get(), name.c_str(), source, 0) : -1;
-    if (added < 0) {
-      zip_source_free(source);
-      refuse(zip_strerror(copy.get()));
-    }
-    // Unless told otherwise, libzip compresses what was stored.
+uint64_t Archive::size(size_t member) const {
+  if (zip_) {
     zip_stat_t stat{};
-    if (is_copied_raw) zip_stat_index(zip_.get(), zip_indices_[member], 0, &stat);
-    if (stat.comp_method == ZIP_CM_STORE)
-      zip_set_file_compression(copy.get(), added, ZIP_CM_STORE, 0);
-    // A fixed date makes equal programs equal files.
-    constexpr zip_uint16_t first_day_of_1980 = 1 << 5 | 1;
-    zip_file_set_dostime(copy.get(), added, 0, first_day_of_1980, 0);
+    zip_stat_index(zip_.get(), zip_indices_[member], 0, &stat);
+    return stat.size;
   }
-  if (zip_close(copy.get()) != 0) refuse(zip_strerror(copy.get()));
+  std::error_code error;
+  const uint64_t bytes = fs::file_size(path_ / names_[member], error);
+  if (!error) return bytes;
+  throw IoError(fmt::format("cannot read {}: {}", detail::shown(names_[member]), error.message()));
+}
+
+bool Archive::is_at(size_t member, const fs::path& path) const {
+  std::error_code missing;
+  return !zip_ && fs::equivalent(path_ / names_[member], path, missing);
+}
+
+void Archive::write(const fs::path& path, std::span<const NewMember> members) const {
+  int code = 0;
+  Zip copy(zip_open(path.c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code));
+  if (!copy) throw IoError(zip_error_text(code));
+  uint64_t offset = 0;
+  for (const auto& [name, member, contents] : members) {
+    const uint64_t bytes = contents ? contents->size() : size(member);
+    zip_source_t* source =
+        contents ? zip_source_buffer(copy.get(), contents->data(), bytes, 0)
+        : zip_
+            ? zip_source_zip(copy.get(), zip_.get(), zip_indices_[member], ZIP_FL_RECOMPRESS, 0, -1)
+            : zip_source_file(copy.get(), (path_ / names_[member]).c_str(), 0, 0);
+    if (!add_aligned(copy.get(), name, source, bytes, offset))
+      throw IoError(fmt::format("{}: {}", detail::shown(name), zip_strerror(copy.get())));
+  }
+  if (zip_close(copy.get()) != 0) {
+    const int cause = zip_error_code_zip(zip_get_error(copy.get()));
+    const bool is_damaged =
+        cause == ZIP_ER_CRC || cause == ZIP_ER_ZLIB || cause == ZIP_ER_COMPRESSED_DATA;
+    throw IoError(fmt::format("{}{}", is_damaged ? "a member of the input is damaged: " : "",
+                              zip_strerror(copy.get())));
+  }
   std::ignore = copy.release();
-  file.commit();
 }
 
 }  // namespace refold::pt2

@@ -3,6 +3,8 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,19 +34,29 @@ class PaddedText {
   size_t size_;
 };
 
+/// A member of an archive that is to be written.
+struct NewMember {
+  std::string name;
+  /// The member to copy, unless there are `contents`.
+  size_t member = 0;
+  std::optional<std::string_view> contents;
+};
+
 class Archive {
  public:
   /// Throws `FormatError`, `IoError` or `LimitError`.
   explicit Archive(const std::filesystem::path& path);
 
-  /// The files, without folders and without what macOS adds.
+  /// The files, with `/` between folders and no `./` in front.
   const std::vector<std::string>& members() const { return names_; }
   PaddedText read(size_t member) const;
+  uint64_t size(size_t member) const;
+  /// Whether `path` is this member of a folder, under any name.
+  bool is_at(size_t member, const std::filesystem::path& path) const;
 
-  /// Streams every member to a new archive, with `contents` in place of the member `replaced`, and
-  /// `root` before each name.
-  void write_copy(const std::filesystem::path& path, size_t replaced, std::string_view contents,
-                  std::string_view root) const;
+  /// Streams `members` to a zip file at `path` as PyTorch stores them: not compressed, and each at
+  /// a multiple of 64 bytes. Throws `IoError` with the bare cause.
+  void write(const std::filesystem::path& path, std::span<const NewMember> members) const;
 
  private:
   struct Discard {

@@ -2,39 +2,46 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <charconv>
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "formats/reading.h"
 
 namespace refold::pt2 {
 namespace {
 
-// A bare float becomes a string that starts with a control character.
-constexpr std::string_view bare_floats[] = {"-Infinity", "Infinity", "NaN"};
+// A number that simdjson refuses becomes a string that starts with this control character.
+constexpr std::string_view number_mark = "\"\\u0001";
 
-std::string marked_float(std::string_view spelling) {
-  return fmt::format("\"\\u0001{}\"", spelling);
+bool is_refused_number(std::string_view token) {
+  if (token == "Infinity" || token == "-Infinity" || token == "NaN") return true;
+  int64_t value = 0;
+  return is_integer_spelling(token) &&
+         std::from_chars(token.data(), token.data() + token.size(), value).ec != std::errc();
 }
 
-std::string with_floats_marked(std::string_view text) {
+// The length of the string, with its quotes, that starts `text`.
+size_t string_length(std::string_view text) {
+  size_t end = 1;
+  while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
+  return std::min(end + 1, text.size());
+}
+
+std::string with_numbers_marked(std::string_view text) {
   std::string marked;
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (in_string && text[at] == '\\') {
-      marked += text.substr(at++, 2);
-      continue;
-    }
-    in_string = in_string != (text[at] == '"');
-    const auto* bare =
-        in_string ? std::end(bare_floats) : std::ranges::find_if(bare_floats, [&](auto spelling) {
-          return text.substr(at).starts_with(spelling);
-        });
-    if (bare == std::end(bare_floats)) {
-      marked += text[at];
+  while (!text.empty()) {
+    const size_t length = text[0] == '"'
+                              ? string_length(text)
+                              : std::max<size_t>(text.find_first_of("\"{}[]:, \t\r\n"), 1);
+    const std::string_view token = text.substr(0, length);
+    if (is_refused_number(token)) {
+      marked.append(number_mark).append(token) += '"';
     } else {
-      marked += marked_float(*bare);
-      at += bare->size() - 1;
+      marked += token;
     }
+    text.remove_prefix(token.size());
   }
   return marked;
 }
@@ -54,7 +61,7 @@ Json parse_json(simdjson::dom::document& document, const PaddedText& padded) {
   Json root;
   auto error = parser.parse_into_document(document, text.data(), text.size(), false).get(root);
   if (error == simdjson::TAPE_ERROR || error == simdjson::NUMBER_ERROR) {
-    const std::string marked = with_floats_marked(text);
+    const std::string marked = with_numbers_marked(text);
     if (marked.size() != text.size())
       error = parser.parse_into_document(document, marked).get(root);
   }
@@ -69,24 +76,31 @@ Json parse_json(simdjson::dom::document& document, const PaddedText& padded) {
   return root;
 }
 
-void restore_bare_floats(std::string& text) {
-  if (text.find("\"\\u0001") == std::string::npos) return;
-  for (const std::string_view spelling : bare_floats) {
-    const std::string marked = marked_float(spelling);
-    std::string restored;
-    size_t done = 0;
-    for (size_t at = 0; (at = text.find(marked, done)) != std::string::npos;
-         done = at + marked.size()) {
-      const bool is_in_string = text[at - 1] == '\\';
-      restored.append(text, done, at - done).append(is_in_string ? marked : spelling);
-    }
-    text = restored.append(text, done);
+void restore_bare_numbers(std::string& text) {
+  if (text.find(number_mark) == std::string::npos) return;
+  std::string restored;
+  for (std::string_view rest = text; !rest.empty();) {
+    const std::string_view token =
+        rest.substr(0, rest[0] == '"' ? string_length(rest) : rest.find('"'));
+    const std::string_view number =
+        token.starts_with(number_mark)
+            ? token.substr(number_mark.size(), token.size() - number_mark.size() - 1)
+            : "";
+    restored += is_refused_number(number) ? number : token;
+    rest.remove_prefix(token.size());
   }
+  text = std::move(restored);
+}
+
+std::string json_string(std::string_view text) {
+  if (detail::is_identifier(text)) return fmt::format("\"{}\"", text);
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 void throw_wrong_type(std::string_view name, Json found) {
-  throw FormatError(
-      fmt::format("{} cannot be {}", detail::shown(name), detail::shown(simdjson::minify(found))));
+  std::string spelling = simdjson::minify(found);
+  restore_bare_numbers(spelling);
+  throw FormatError(fmt::format("{} cannot be {}", detail::shown(name), detail::shown(spelling)));
 }
 
 void throw_missing(std::string_view name) {
@@ -107,6 +121,26 @@ double as_float(Json value) {
   if (spelling == "NaN") return NAN;
   if (spelling != "Infinity" && spelling != "-Infinity") throw_wrong_type("a float", value);
   return spelling[0] == '-' ? -INFINITY : INFINITY;
+}
+
+bool is_integer_spelling(std::string_view text) {
+  if (text.starts_with('-')) text.remove_prefix(1);
+  return !text.empty() && std::ranges::all_of(text, [](char c) { return c >= '0' && c <= '9'; });
+}
+
+std::string wide_integer_digits(Json value, std::string_view name) {
+  if (value.is_uint64()) return simdjson::minify(value);
+  std::string_view marked;
+  if (value.get(marked) != simdjson::SUCCESS || !marked.starts_with('\1') ||
+      !is_integer_spelling(marked.substr(1))) {
+    throw_wrong_type(name, value);
+  }
+  return std::string(marked.substr(1));
+}
+
+int64_t clamped_integer(Json value, std::string_view name) {
+  if (value.is_int64()) return as<int64_t>(value, name);
+  return wide_integer_digits(value, name).starts_with('-') ? INT64_MIN : INT64_MAX;
 }
 
 }  // namespace refold::pt2

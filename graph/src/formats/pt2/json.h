@@ -1,4 +1,4 @@
-// Reading PyTorch's JSON: accessors whose errors name the field, and floats that JSON lacks.
+// Reading PyTorch's JSON: accessors whose errors name the field, and numbers that simdjson lacks.
 #pragma once
 
 #include <simdjson.h>
@@ -15,10 +15,14 @@ using Json = simdjson::dom::element;
 using JsonArray = simdjson::dom::array;
 using JsonObject = simdjson::dom::object;
 
-/// Parses `text`, which may have a byte-order mark and PyTorch 2.6's bare `Infinity` and `NaN`.
+/// Parses `text`, which may have a byte-order mark, PyTorch 2.6's bare `Infinity` and `NaN`, and
+/// integers of any size.
 Json parse_json(simdjson::dom::document& document, const PaddedText& text);
-/// Undoes, in JSON that was printed from such a document, what made those floats parse.
-void restore_bare_floats(std::string& text);
+/// Undoes, in JSON that was printed from such a document, what made those numbers parse.
+void restore_bare_numbers(std::string& text);
+
+/// `text` as a JSON string.
+std::string json_string(std::string_view text);
 
 [[noreturn]] void throw_wrong_type(std::string_view name, Json found);
 
@@ -61,5 +65,12 @@ struct Entry {
 Entry chosen(Json value, std::string_view name);
 
 double as_float(Json value);
+
+/// Decimal digits, after an optional minus sign.
+bool is_integer_spelling(std::string_view text);
+/// The spelling of an integer that does not fit `int64_t`.
+std::string wide_integer_digits(Json value, std::string_view name);
+/// The nearest `int64_t`, for a bound.
+int64_t clamped_integer(Json value, std::string_view name);
 
 }  // namespace refold::pt2

@@ -1,13 +1,15 @@
 // Reads the JSON of an `ExportedProgram` (torch/_export/serde/schema.py) into a `Program`.
 //
-// Recorded results are read only where no rule will apply. The names and identifiers of bodies are
-// not trusted: two copies become one graph only if they also read the same.
+// Recorded results are read at once only where no rule will apply, and otherwise when a rule has
+// declined. The names and identifiers of bodies are not trusted: two copies become one graph only
+// if they also read the same.
 #include <fmt/core.h>
 #include <xxhash.h>
 
 #include <algorithm>
 
-#include "formats/pt2/locations.h"
+#include "formats/pt2/constants.h"
+#include "formats/pt2/metadata.h"
 #include "formats/pt2/records.h"
 #include "formats/reading.h"
 #include "ir/main_module.h"
@@ -59,7 +61,7 @@ std::string_view item_key(std::string_view key) {
 
 bool read_alike(const Graph& a, const Graph& b) {
   const auto same_node = [&](const Node& x, const Node& y) {
-    return x.op == y.op && x.result_count == y.result_count &&
+    return x.op == y.op && x.result_count == y.result_count && x.annotation == y.annotation &&
            std::ranges::equal(a.operands(x), b.operands(y));
   };
   if (!std::ranges::equal(a.inputs(), b.inputs()) ||
@@ -79,6 +81,13 @@ bool read_alike(const Graph& a, const Graph& b) {
   return true;
 }
 
+std::string_view without_body_hash(std::string_view name) {
+  const size_t last = name.find_last_not_of("0123456789abcdef");
+  const bool has_hash = last != std::string_view::npos && name[last] == '_' &&
+                        name.size() - last - 1 == body_hash_digits;
+  return has_hash ? name.substr(0, last) : name;
+}
+
 /// What the graphs of one file share.
 struct FileState {
   Program program;
@@ -88,7 +97,8 @@ struct FileState {
   /// By the body's name and the records of its inputs.
   std::map<std::string, GraphId> bodies;
   std::string_view last_body_module;
-  /// Set where rules may decline: under autocast, and with tensors that are not strided.
+  /// Set where rules often decline, so that the text form has the records too: under autocast, and
+  /// with tensors that are not strided or are on a device that rules know little of.
   bool reads_all_records = false;
 };
 
@@ -222,7 +232,7 @@ class GraphReader {
       if (const auto reference = as_reference(entry.key, entry.value)) {
         define(graph_.add_input(new_label(*reference)));
       } else {
-        const Argument example = context_.constant(constant(entry));
+        const Argument example = context_.constant(read_constant(entry, context_));
         graph_.record(graph_.add_input(new_label("", {ValueKind::literal, input})), example);
       }
     }
@@ -234,47 +244,34 @@ class GraphReader {
     for_each_input([&](ValueId input) {
       read_record(input);
       const Argument& example = *graph_.recorded(input);
+      if (!example.is_tensor()) return;
+      const TensorMeta& meta = context_.meta(example.tensor().meta);
       file_.reads_all_records |=
-          example.is_tensor() && context_.meta(example.tensor().meta).layout != Layout::strided;
+          meta.layout != Layout::strided || meta.device.kind > DeviceKind::meta;
     });
-  }
-
-  ConstantId constant(const Entry& entry) {
-    const auto& [key, value] = entry;
-    if (key == "as_int") return context_.intern(as<int64_t>(value, key));
-    if (key == "as_none") return {};
-    if (key == "as_bool") return context_.intern(as<bool>(value, key));
-    if (key == "as_float") return context_.intern(as_float(value));
-    if (key == "as_string" || key == "as_operator")
-      return context_.intern(as<std::string_view>(value, key));
-    if (key == "as_scalar_type") return context_.intern(read_dtype(value));
-    if (key == "as_layout") return context_.intern(read_layout(value));
-    if (key == "as_memory_format") return context_.intern(read_memory_format(value));
-    if (key == "as_device") return context_.intern(read_device(value));
-    if (key == "as_complex") {
-      const auto fields = as<JsonObject>(value, key);
-      const double parts[] = {as_float(field<Json>(fields, "real")),
-                              as_float(field<Json>(fields, "imag"))};
-      return context_.intern(Argument::complex(parts));
-    }
-    if (key == "as_int_lists" || key == "as_float_lists")
-      return context_.intern(Argument::bytes(simdjson::minify(value)));
-    throw FormatError(fmt::format("the argument kind {} is unknown", shown(key)));
   }
 
   Operand item(const Entry& entry) {
     if (const auto reference = as_reference(entry.key, entry.value)) {
       const auto found = values_.find(reference->name);
       if (found != values_.end()) return found->second;
-      throw FormatError(fmt::format("{} is not defined before its use", shown(reference->name)));
+      if (reference->kind != ValueKind::custom_obj)
+        throw FormatError(fmt::format("{} is not defined before its use", shown(reference->name)));
+      // An object that is no value is a pickled constant. Only its name says which one.
+      file_.source.pickled_arguments.push_back(reference->name);
     }
     if (entry.key.starts_with("as_sym_") || entry.key == "as_optional_tensor")
       return item(chosen(entry.value, entry.key));
-    if (entry.key != "as_graph") return constant(entry);
+    if (entry.key != "as_graph") {
+      const ConstantId constant = read_constant(entry, context_);
+      has_wide_integer_ |= is_wide_integer(context_.constant(constant));
+      return constant;
+    }
     const auto fields = as<JsonObject>(entry.value, entry.key);
     const auto name = field<std::string_view>(fields, "name");
     try {
-      return GraphReader(file_, field<JsonObject>(fields, "graph"), depth_ + 1).read(name);
+      return GraphReader(file_, field<JsonObject>(fields, "graph"), depth_ + 1)
+          .read(without_body_hash(name));
     } catch (const FormatError&) {
       detail::rethrow_at("graph " + shown(name));
     }
@@ -323,6 +320,7 @@ class GraphReader {
     file_.reads_all_records |= kind == HigherOrder::autocast;
     OpId with_effects = nullptr;
     binder_.clear();
+    has_wide_integer_ = false;
     size_t position = 0;
     for (const Json input : field<JsonArray>(node, "inputs")) {
       const auto fields = as<JsonObject>(input, "an argument");
@@ -348,8 +346,11 @@ class GraphReader {
       }
     }
     file_.reads_all_records = outer_setting;
-    if (op == nullptr || (kind == HigherOrder::with_effects && with_effects == nullptr))
+    // No rule can take an integer that does not fit 64 bits, so the record must do.
+    if (op == nullptr || (kind == HigherOrder::with_effects && with_effects == nullptr) ||
+        (has_wide_integer_ && (kind == HigherOrder::no || kind == HigherOrder::with_effects))) {
       return binder_.bind_unknown(target);
+    }
     binder_.bind(with_effects != nullptr ? *with_effects : *op, with_effects != nullptr ? 2 : 0);
     return op;
   }
@@ -404,13 +405,18 @@ class GraphReader {
       }
       if (const auto metadata = find_field(json, "metadata"))
         node.location = read_location(as<JsonObject>(*metadata, "metadata"), file_.program);
+      if (const std::string annotation = read_annotation(json); !annotation.empty())
+        node.annotation = context_.intern(std::string_view(annotation));
       if (node.op->higher_order == HigherOrder::invoke_subgraph) name_call_after_body(node);
       const NodeId id = graph_.add_node(node);
       for (const Json output : outputs) read_result(chosen(output, "a result"), output);
 
       const bool needs_record = !node.op->has_rule() || open_scopes_ > 0 || file_.reads_all_records;
-      for (uint32_t at = 0; needs_record && at < graph_.node(id).result_count; ++at)
-        read_record(graph_.node(id).result(at));
+      for (uint32_t at = 0; needs_record && at < graph_.node(id).result_count; ++at) {
+        // A size that is made from such an integer may not fit either, so it is read late.
+        const ValueId result = graph_.node(id).result(at);
+        if (!has_wide_integer_ || source_of(result).kind == ValueKind::tensor) read_record(result);
+      }
       if (has(node.op->effects, Effects::opens_scope)) ++open_scopes_;
       if (has(node.op->effects, Effects::closes_scope) && open_scopes_ > 0) --open_scopes_;
     } catch (const Error&) {
@@ -428,6 +434,8 @@ class GraphReader {
   ByName<ValueId> values_;
   std::vector<Operand> items_;
   int open_scopes_ = 0;
+  // Among the arguments of the node that is being read.
+  bool has_wide_integer_ = false;
 };
 
 void check_schema_version(JsonObject exported) {
@@ -459,6 +467,11 @@ Program read_json(const PaddedText& text, FakeMode& mode,
         field<JsonObject>(field<JsonObject>(source->exported, "graph_module"), "graph");
     file.program.set_root(GraphReader(file, graph, 0).read(""));
     verify(file.program);
+    file.program.set_late_records(
+        [source, records = std::move(file.records)](Tag tag) mutable -> std::optional<Argument> {
+          if (tag >= source->values.size() || !source->values[tag].record) return std::nullopt;
+          return records.read_late(source->values[tag].kind, *source->values[tag].record);
+        });
     file.program.set_source(std::move(source));
     return file.program;
   });

@@ -125,25 +125,40 @@ void RecordReader::solve_for_hint(const HintedExpression& expression) {
   if (solution >= 0 && value_at(solution).is(expression.hint)) hints_.emplace(unknown, solution);
 }
 
-Argument RecordReader::symbol(std::string_view name) {
-  ShapeEnv& shapes = mode_.shapes();
-  if (name.starts_with("zf") || name.starts_with("zuf")) {
-    const Symbol* earlier = shapes.find_symbol(name);
-    return earlier != nullptr && earlier->is_float ? SymFloat{earlier->value.expr()}
-                                                   : shapes.create_float_symbol(name);
-  }
+SymbolSpec RecordReader::spec_of(std::string_view name) const {
   SymbolSpec spec;
   if (const auto hint = hints_.find(name); hint != hints_.end()) spec.hint = hint->second;
   if (const auto range = ranges_.find(name); range != ranges_.end()) {
     const auto bounds = as<JsonObject>(range->second, name);
-    spec.min = field_or<int64_t>(bounds, "min_val", spec.hint ? 0 : INT64_MIN);
-    spec.max = field_or<int64_t>(bounds, "max_val", INT64_MAX);
+    if (!spec.hint) spec.min = INT64_MIN;
+    if (const auto min = find_field(bounds, "min_val")) spec.min = clamped_integer(*min, "min_val");
+    if (const auto max = find_field(bounds, "max_val")) spec.max = clamped_integer(*max, "max_val");
   }
   if (spec.hint) {
     spec.min = std::min(spec.min, *spec.hint);
     spec.max = std::max(spec.max, *spec.hint);
   }
-  return detail::declare_symbol(shapes, name, spec);
+  return spec;
+}
+
+Argument RecordReader::symbol(std::string_view name) {
+  if (const auto found = symbols_.find(name); found != symbols_.end()) return found->second;
+  ShapeEnv& shapes = mode_.shapes();
+  const bool is_float = name.starts_with("zf") || name.starts_with("zuf");
+  const SymbolSpec spec = spec_of(name);
+  if (late_symbols_) {
+    const auto [entry, is_new] = late_symbols_->try_emplace(std::string(name));
+    if (is_new) {
+      entry->second = is_float ? Argument(shapes.create_data_dependent_float())
+                               : shapes.create_data_dependent(spec.min, spec.max).sym_int();
+    }
+    return entry->second;
+  }
+  Argument& made = symbols_[std::string(name)];
+  if (!is_float) return made = detail::declare_symbol(shapes, name, spec);
+  const Symbol* earlier = shapes.find_symbol(name);
+  return made = earlier != nullptr && earlier->is_float ? SymFloat{earlier->value.expr()}
+                                                        : shapes.create_float_symbol(name);
 }
 
 Argument RecordReader::scalar(Json value) {
@@ -155,7 +170,7 @@ Argument RecordReader::scalar(Json value) {
   if (const auto found = expressions_.find(text); found != expressions_.end()) return found->second;
   const Argument parsed = parse_expression(text, mode_.shapes(),
                                            [this](std::string_view name) { return symbol(name); });
-  expressions_.emplace(text, parsed);
+  if (!late_symbols_) expressions_.emplace(text, parsed);
   return parsed;
 }
 
@@ -191,6 +206,15 @@ Argument RecordReader::read(ValueKind kind, Json record) {
   if (kind != ValueKind::custom_obj) return scalar(record);
   const auto type = field<std::string_view>(as<JsonObject>(record, "an object"), "class_fqn");
   return mode_.context().constant(mode_.context().intern(Argument::bytes(type)));
+}
+
+std::optional<Argument> RecordReader::read_late(ValueKind kind, Json record) {
+  late_symbols_.emplace();
+  try {
+    return read(kind, record);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
 }
 
 }  // namespace refold::pt2

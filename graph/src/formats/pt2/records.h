@@ -21,6 +21,10 @@ class RecordReader {
   /// Learns the hints of the symbols in an input's record. Call it for each before any `read`.
   void note_hints(ValueKind kind, Json record);
   Argument read(ValueKind kind, Json record);
+  /// For after loading, when rules have made symbols of their own, which may have the file's names
+  /// and may be rolled back. A symbol that was not met in loading is new each time. Empty if the
+  /// record cannot be read.
+  std::optional<Argument> read_late(ValueKind kind, Json record);
 
  private:
   struct HintedExpression {
@@ -30,6 +34,7 @@ class RecordReader {
 
   void note_hint(Json size);
   void solve_for_hint(const HintedExpression& expression);
+  SymbolSpec spec_of(std::string_view name) const;
   Argument symbol(std::string_view name);
   Argument scalar(Json value);
   SymInt size(Json value);
@@ -41,6 +46,9 @@ class RecordReader {
   std::vector<HintedExpression> derived_sizes_;
   tsl::robin_map<std::string_view, Argument> expressions_;
   std::vector<SymInt> sizes_;
+  std::map<std::string, Argument, std::less<>> symbols_;
+  // Those of the one record that is being read late.
+  std::optional<std::map<std::string, Argument, std::less<>>> late_symbols_;
 };
 
 }  // namespace refold::pt2

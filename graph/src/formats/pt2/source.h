@@ -2,11 +2,13 @@
 // every field that refold does not know. The tags of nodes and values index these tables.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <vector>
 
 #include "formats/pt2/json.h"
+#include "formats/pt2/layout.h"
 #include "refold/graph/program.h"
 
 namespace refold::pt2 {
@@ -19,6 +21,15 @@ inline constexpr std::array<std::string_view, 5> argument_keys = {
     "as_tensor", "as_sym_int", "as_sym_bool", "as_sym_float", "as_custom_obj"};
 inline constexpr std::array<std::string_view, 5> table_keys = {
     "tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values", "custom_obj_values"};
+
+/// The fields of a graph that are written from the program. The others are copied.
+inline bool is_rewritten_graph_field(std::string_view key) {
+  return key == "inputs" || key == "outputs" || key == "nodes" ||
+         std::ranges::count(table_keys, key) != 0;
+}
+
+/// A written body's name ends in `_` and this many hexadecimal digits, which the reader drops.
+inline constexpr size_t body_hash_digits = 20;
 
 struct SourceValue {
   ValueKind kind = ValueKind::literal;
@@ -49,9 +60,14 @@ struct ProgramSource {
   std::vector<pt2::SourceNode> nodes;
   std::vector<pt2::SourceValue> values;
 
+  /// The names of the arguments that are pickled constants, such as members of an enum.
+  std::vector<std::string_view> pickled_arguments;
+
+  /// Absolute. Empty if the JSON came from memory.
+  std::filesystem::path path;
   /// Empty for bare JSON.
   std::optional<pt2::Archive> archive;
-  size_t graph_member = 0;
+  pt2::ModelPlace model;
 };
 
 }  // namespace refold::detail

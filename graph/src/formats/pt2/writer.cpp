@@ -3,24 +3,28 @@
 //
 // PyTorch merges bodies by name and caches them by identifier, and cannot decompose a body that has
 // two parents. So each body gets a name of its own under each parent, which is also its identifier.
+// Two files may be traced in one module, so that name ends in a hash of the whole file: a hash of
+// the body alone would give it two parents again.
 #include <fmt/core.h>
+#include <xxhash.h>
 
-#include <cmath>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <set>
 
-#include "formats/pt2/locations.h"
+#include "formats/pt2/constants.h"
+#include "formats/pt2/metadata.h"
 #include "formats/pt2/source.h"
 #include "formats/reading.h"
 
 namespace refold::pt2 {
 namespace {
 
-std::string json_string(std::string_view text) {
-  if (detail::is_identifier(text)) return fmt::format("\"{}\"", text);
-  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
+// Stands for each digit of the hash until that is known. JSON never holds this character bare.
+constexpr char pending_digit = '\2';
+
+constexpr std::string_view lifted_number_record =
+    R"({"dtype":8,"sizes":[],"requires_grad":false,"device":{"type":"cpu","index":null},)"
+    R"("strides":[],"storage_offset":{"as_int":0},"layout":7})";
 
 void separate(std::string& out) {
   if (out.back() != '[' && out.back() != '{') out += ',';
@@ -42,26 +46,14 @@ void copy_object(std::string& out, JsonObject object, const Replace& replace) {
   out += '}';
 }
 
-std::string constant_json(const Argument& value) {
-  switch (value.kind()) {
-    case ArgumentKind::none: return R"({"as_none":true})";
-    case ArgumentKind::integer: return fmt::format(R"({{"as_int":{}}})", value.integer());
-    case ArgumentKind::boolean: return fmt::format(R"({{"as_bool":{}}})", value.boolean());
-    case ArgumentKind::string:
-      return fmt::format(R"({{"as_string":{}}})", json_string(value.text()));
-    case ArgumentKind::floating: {
-      const double number = value.floating();
-      const nlohmann::json spelling = std::isfinite(number)
-                                          ? nlohmann::json(number)
-                                          : nlohmann::json(std::isnan(number) ? "NaN"
-                                                           : number < 0       ? "-Infinity"
-                                                                              : "Infinity");
-      return fmt::format(R"({{"as_float":{}}})", spelling.dump());
-    }
-    default:
-      throw UsageError(
-          "a graph's operand or output is a constant that an export cannot hold there");
+// Each with a comma before it.
+std::string copied_graph_fields(JsonObject graph) {
+  std::string fields;
+  for (const auto [key, value] : graph) {
+    if (!is_rewritten_graph_field(key))
+      fields += fmt::format(",{}:{}", json_string(key), simdjson::minify(value));
   }
+  return fields;
 }
 
 using Renaming = std::map<std::string_view, Operand>;
@@ -79,16 +71,14 @@ class GraphWriter {
       names_.emplace(graph.label(ValueId{value}).name);
   }
 
-  /// `original` is the graph in the file whose place this one takes.
-  void write(std::optional<JsonObject> original) {
+  /// The root may have more outputs than `output_count`, which only keep the values of module
+  /// signatures in place.
+  void write(std::string_view copied_fields, size_t output_count = SIZE_MAX) {
     out_ += R"({"inputs":[)";
     for (const ValueId input : graph_.inputs()) append_item(argument_json(input));
     out_ += R"(],"outputs":[)";
-    // The root may have more, which only keep the values of module signatures in place.
-    size_t outputs_left =
-        &graph_ == &program_.root() ? field<JsonArray>(*original, "outputs").size() : SIZE_MAX;
     for (const Operand output : graph_.outputs()) {
-      if (outputs_left-- == 0) break;
+      if (output_count-- == 0) break;
       append_item(argument_json(output));
     }
     out_ += R"(],"nodes":[)";
@@ -96,15 +86,7 @@ class GraphWriter {
     out_ += ']';
     for (size_t kind = 0; kind < table_keys.size(); ++kind)
       write_table(static_cast<ValueKind>(kind));
-    if (original) {
-      for (const auto [key, value] : *original) {
-        if (key == "inputs" || key == "outputs" || key == "nodes" ||
-            std::ranges::count(table_keys, key) != 0)
-          continue;
-        append_key(out_, key);
-        out_ += simdjson::minify(value);
-      }
-    }
+    out_ += copied_fields;
     out_ += '}';
   }
 
@@ -174,16 +156,19 @@ class GraphWriter {
     out_ += json;
   }
 
-  const SourceValue& source_of(ValueId value) const {
-    const Tag tag = graph_.label(value).tag;
-    if (tag >= source_.values.size())
-      throw UsageError("the program has a value that is not from its file");
-    return source_.values[tag];
+  // The only values that refold makes are numbers that it has lifted into tensors.
+  bool is_lifted_number(ValueId value) const { return graph_.label(value).tag == no_tag; }
+
+  SourceValue source_of(ValueId value) const {
+    const Label& label = graph_.label(value);
+    if (label.tag < source_.values.size()) return source_.values[label.tag];
+    if (is_lifted_number(value) && !label.name.empty()) return {ValueKind::tensor};
+    throw UsageError("the program has a value that is not from its file");
   }
 
   std::string argument_json(Operand operand) const {
     if (!operand.is_value()) return constant_json(program_.context().constant(operand.constant()));
-    const SourceValue& source = source_of(operand.value());
+    const SourceValue source = source_of(operand.value());
     if (source.kind == ValueKind::literal) return simdjson::minify(*source.record);
     const std::string name = json_string(graph_.label(operand.value()).name);
     const std::string_view key = argument_keys[static_cast<size_t>(source.kind)];
@@ -194,7 +179,8 @@ class GraphWriter {
   }
 
   std::string record_json(ValueId value) const {
-    const SourceValue& source = source_of(value);
+    if (is_lifted_number(value)) return std::string(lifted_number_record);
+    const SourceValue source = source_of(value);
     if (source.kind != ValueKind::custom_obj) return simdjson::minify(*source.record);
     std::string_view type;
     if (source.record) std::ignore = (*source.record)["class_fqn"].get(type);
@@ -207,7 +193,8 @@ class GraphWriter {
     out_ += '{';
     for (uint32_t at = 0; at < graph_.value_count(); ++at) {
       const ValueId value{at};
-      if (source_of(value).kind != kind || !source_of(value).record) continue;
+      const SourceValue source = source_of(value);
+      if (source.kind != kind || (!source.record && !is_lifted_number(value))) continue;
       append_key(out_, graph_.label(value).name);
       out_ += record_json(value);
     }
@@ -223,61 +210,106 @@ class GraphWriter {
   }
 
   const WrittenBody& body(GraphId id, std::optional<JsonObject> original, bool is_invoked) {
-    const auto [entry, is_new] = bodies_.try_emplace({id, is_invoked});
+    std::string fields = original ? copied_graph_fields(field<JsonObject>(*original, "graph")) : "";
+    if (fields.empty()) fields = R"(,"is_single_tensor_return":false)";
+    const auto [entry, is_new] = bodies_.try_emplace({id, is_invoked, fields});
     WrittenBody& written = entry->second;
     if (!is_new) return written;
     const Graph& graph = program_.graph(id);
     written.name =
         unused_name(detail::is_identifier(graph.name()) ? graph.name() : "body", is_invoked);
+    if (is_invoked) written.name += '_' + std::string(body_hash_digits, pending_digit);
     written.json = fmt::format(R"({{"name":"{}","graph":)", written.name);
-    GraphWriter(program_, graph, body_names_, written.json)
-        .write(original ? std::optional(field<JsonObject>(*original, "graph")) : std::nullopt);
+    GraphWriter(program_, graph, body_names_, written.json).write(fields);
     written.json += '}';
     return written;
+  }
+
+  // An argument with a name is a keyword, unless it is the first.
+  void append_argument(std::string_view name, std::string_view json) {
+    const bool has_kinds =
+        field_or<int64_t>(field<JsonObject>(source_.exported, "schema_version"), "minor", 0) > 2;
+    const std::string_view kind =
+        name.empty() || out_.back() == '[' ? R"(,"kind":1)" : R"(,"kind":2)";
+    append_item(fmt::format(R"({{"name":"{}","arg":{}{}}})", name, json, has_kinds ? kind : ""));
   }
 
   void write_call_arguments(const Node& node, std::optional<JsonObject> original_body) {
     const std::span<const Operand> operands = graph_.operands(node);
     const WrittenBody& called = body(operands[0].graph(), original_body, true);
-    const bool has_kinds =
-        field_or<int64_t>(field<JsonObject>(source_.exported, "schema_version"), "minor", 0) > 2;
-    const auto append_argument = [&](std::string_view json) {
-      append_item(
-          fmt::format(R"({{"name":"","arg":{}{}}})", json, has_kinds ? R"(,"kind":1)" : ""));
-    };
     out_ += '[';
-    append_argument(fmt::format(R"({{"as_graph":{}}})", called.json));
-    append_argument(constant_json(std::string_view(called.name)));
-    for (const Operand operand : operands.subspan(1)) append_argument(argument_json(operand));
+    append_argument("", fmt::format(R"({{"as_graph":{}}})", called.json));
+    append_argument("", fmt::format(R"({{"as_string":"{}"}})", called.name));
+    for (const Operand operand : operands.subspan(1)) append_argument("", argument_json(operand));
     out_ += ']';
   }
 
-  // The call carries the stack and module of the nodes that it stands for.
-  std::string call_metadata(const Node& node) const {
-    if (node.location == nullptr) return "{}";
-    nlohmann::json metadata = nlohmann::json::object();
-    if (!node.location->stack.empty()) metadata["stack_trace"] = node.location->stack;
-    // An `nn_module_stack` that is not the real one would make `unflatten` give a wrong module.
-    if (!node.location->module.empty()) {
-      metadata["custom"] = nlohmann::json{{call_module_key, node.location->module}}.dump(
-          -1, ' ', false, nlohmann::json::error_handler_t::replace);
+  // The `custom` metadata that all nodes of a body have, if they agree. Their call gets it too, for
+  // passes that do not look inside bodies.
+  const std::string& shared_custom(GraphId id) {
+    const auto [entry, is_new] = shared_customs_.try_emplace(id);
+    if (!is_new) return entry->second;
+    const Graph& graph = program_.graph(id);
+    std::set<std::string> customs;
+    for (uint32_t at = 0; at < graph.nodes().size(); ++at) {
+      const Node& node = graph.nodes()[at];
+      if (const Tag tag = graph.label(NodeId{at}).tag; tag < source_.nodes.size()) {
+        customs.insert(custom_metadata(source_.nodes[tag].json));
+      } else if (node.op->higher_order == HigherOrder::invoke_subgraph) {
+        customs.insert(shared_custom(graph.operands(node)[0].graph()));
+      }
     }
-    return metadata.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    return entry->second = customs.size() == 1 ? *customs.begin() : "";
   }
 
-  void write_new_call(NodeId id) {
+  bool lifts_a_number(const Node& node) const {
+    static const OpId scalar_tensor = get_operator("aten.scalar_tensor");
+    return node.op == scalar_tensor && node.result_count == 1 && is_lifted_number(node.result()) &&
+           graph_.operands(node)[1] == Operand(program_.context().intern(DType::float64));
+  }
+
+  void write_new_node(NodeId id) {
     const Node& node = graph_.node(id);
-    if (node.op->higher_order != HigherOrder::invoke_subgraph)
+    const Operand first = node.operand_count > 0 ? graph_.operands(node)[0] : Operand();
+    const bool is_call = node.op->higher_order == HigherOrder::invoke_subgraph;
+    if (is_call) {
+      out_ += R"({"target":"torch.ops.higher_order.invoke_subgraph","inputs":)";
+      write_call_arguments(node, std::nullopt);
+    } else if (lifts_a_number(node)) {
+      out_ += R"({"target":"torch.ops.aten.scalar_tensor.default","inputs":[)";
+      append_argument("s", argument_json(first));
+      append_argument("dtype", R"({"as_scalar_type":8})");
+      append_argument("device", R"({"as_device":{"type":"cpu","index":null}})");
+      out_ += ']';
+    } else {
       throw UsageError("the program has a node that is not from its file");
-    out_ += R"({"target":"torch.ops.higher_order.invoke_subgraph","inputs":)";
-    write_call_arguments(node, std::nullopt);
+    }
     out_ += R"(,"outputs":[)";
     for (uint32_t at = 0; at < node.result_count; ++at) append_item(argument_json(node.result(at)));
-    out_ +=
-        fmt::format(R"(],"metadata":{},"is_hop_single_tensor_return":false)", call_metadata(node));
-    if (find_field(source_.nodes.front().json, "name"))
-      out_ += R"(,"name":)" + json_string(unused_name(graph_.display_name(id), false));
+    out_ += R"(],"metadata":)" +
+            new_metadata(node.location, is_call ? shared_custom(first.graph()) : "");
+    if (is_call) out_ += R"(,"is_hop_single_tensor_return":false)";
+    if (!source_.nodes.empty() && find_field(source_.nodes.front().json, "name")) {
+      out_ += R"(,"name":)" + json_string(is_call ? unused_name(graph_.display_name(id), false)
+                                                  : std::string(graph_.label(node.result()).name));
+    }
     out_ += '}';
+  }
+
+  // By parameter, what stands in the place of each constant that has been lifted.
+  Renaming replaced_constants(const Node& node, const SourceNode& source) const {
+    Renaming replaced;
+    if (node.op->higher_order != HigherOrder::no) return replaced;
+    const Graph& before = program_.graph(source.graph);
+    std::span<const Operand> now = graph_.operands(node);
+    const std::vector<Parameter>& parameters = node.op->schema.parameters;
+    for_each_argument(before.operands(before.node(source.node)), [&](size_t position,
+                                                                     std::span<const Operand> was) {
+      if (was[0].kind() == Operand::Kind::constant && now[0] != was[0])
+        replaced[parameters.at(position).name] = now[0];
+      now = now.subspan(now[0].kind() == Operand::Kind::list ? now[0].length() + 1 : 1);
+    });
+    return replaced;
   }
 
   // What each name in the node's JSON stands for now.
@@ -306,7 +338,7 @@ class GraphWriter {
   void write_node(NodeId id) {
     separate(out_);
     const Tag tag = graph_.label(id).tag;
-    if (tag >= source_.nodes.size()) return write_new_call(id);
+    if (tag >= source_.nodes.size()) return write_new_node(id);
     const Node& node = graph_.node(id);
     const Renaming renaming = renaming_for(node, source_.nodes[tag]);
     std::span<const Operand> graphs = graph_.operands(node);
@@ -322,7 +354,8 @@ class GraphWriter {
             value.at_pointer("/0/arg/as_graph").get(original_body) == simdjson::SUCCESS;
         write_call_arguments(node, has_body ? std::optional(original_body) : std::nullopt);
       } else if (key == "inputs") {
-        copy_arguments(as<JsonArray>(value, key), renaming, graphs);
+        copy_arguments(as<JsonArray>(value, key), renaming, graphs,
+                       replaced_constants(node, source_.nodes[tag]));
       } else if (key == "outputs") {
         copy_argument(value, renaming);
       } else {
@@ -333,16 +366,24 @@ class GraphWriter {
   }
 
   void copy_arguments(JsonArray arguments, const Renaming& renaming,
-                      std::span<const Operand> graphs) {
+                      std::span<const Operand> graphs, Renaming replaced) {
     out_ += '[';
     for (const Json named : arguments) {
+      const auto fields = as<JsonObject>(named, "an argument");
+      const auto lifted = replaced.extract(field_or<std::string_view>(fields, "name", ""));
       separate(out_);
-      copy_object(out_, as<JsonObject>(named, "an argument"),
-                  [&](std::string_view key, Json value) {
-                    if (key == "arg") copy_argument(value, renaming, &graphs);
-                    return key == "arg";
-                  });
+      copy_object(out_, fields, [&](std::string_view key, Json value) {
+        if (key != "arg") return false;
+        if (lifted) {
+          out_ += argument_json(lifted.mapped());
+        } else {
+          copy_argument(value, renaming, &graphs);
+        }
+        return true;
+      });
     }
+    if (!replaced.empty())
+      throw UsageError("the program has an argument that is not from its file");
     out_ += ']';
   }
 
@@ -353,7 +394,8 @@ class GraphWriter {
   std::string& out_;
   std::set<std::string, std::less<>> names_;
   size_t suffix_ = 0;
-  std::map<std::pair<GraphId, bool>, WrittenBody> bodies_;
+  std::map<std::tuple<GraphId, bool, std::string>, WrittenBody> bodies_;
+  std::map<GraphId, std::string> shared_customs_;
 };
 
 // The signature names the outputs, and inlining may have made one of them another value.
@@ -372,6 +414,13 @@ Renaming renamed_outputs(JsonObject original, const Graph& root) {
   return renaming;
 }
 
+void fill_in_hash(std::string& json) {
+  const XXH128_hash_t hash = XXH3_128bits(json.data(), json.size());
+  const std::string digits = fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+  for (size_t at = 0; (at = json.find(pending_digit, at)) != std::string::npos;)
+    json.replace(at, body_hash_digits, digits, 0, body_hash_digits);
+}
+
 }  // namespace
 
 std::string write_json(const Program& program) {
@@ -386,7 +435,9 @@ std::string write_json(const Program& program) {
     return key == "output_specs";
   };
   const auto write_module = [&](std::string_view key, Json value) {
-    if (key == "graph") root.write(original);
+    if (key == "graph") {
+      root.write(copied_graph_fields(original), field<JsonArray>(original, "outputs").size());
+    }
     if (key == "signature" && value.is_object())
       copy_object(out, as<JsonObject>(value, key), write_signature);
     return key == "graph" || (key == "signature" && value.is_object());
@@ -395,7 +446,8 @@ std::string write_json(const Program& program) {
     if (key == "graph_module") copy_object(out, module, write_module);
     return key == "graph_module";
   });
-  restore_bare_floats(out);
+  restore_bare_numbers(out);
+  if (!body_names.empty()) fill_in_hash(out);
   return out;
 }
 

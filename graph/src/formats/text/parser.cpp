@@ -45,7 +45,7 @@ class ProgramParser {
   ProgramParser(std::string_view text, FakeMode& mode)
       : scanner_(text), literals_(scanner_, mode), program_(mode), binder_(mode.context()) {}
 
-  Program parse() {
+  detail::ParsedText parse() {
     if (scanner_.next_statement() && accept_keyword("refold")) version();
     OpenGraph root;
     while (scanner_.next_statement()) {
@@ -53,7 +53,7 @@ class ProgramParser {
       end_statement();
     }
     program_.set_root(program_.add_graph(std::move(root.graph)));
-    return program_;
+    return {program_, root.has_returned};
   }
 
   size_t line() const { return scanner_.line(); }
@@ -286,6 +286,8 @@ class ProgramParser {
     while (!scanner_.at_end_of_statement()) {
       if (scanner_.accept("with")) {
         node.settings = context.intern(literals_.settings(context.settings(program_.settings())));
+      } else if (scanner_.accept("annotation")) {
+        node.annotation = literals_.constant();
       } else if (scanner_.accept("name")) {
         node.label.name = program_.keep(scanner_.string());
       } else if (scanner_.accept("at")) {
@@ -300,7 +302,8 @@ class ProgramParser {
         }
         stack = found->second;
       } else {
-        scanner_.fail_expecting("'with', 'name', 'at', 'module', 'stack' or the end of the line");
+        scanner_.fail_expecting(
+            "'with', 'annotation', 'name', 'at', 'module', 'stack' or the end of the line");
       }
     }
     node.location = program_.keep(Location{source, module, stack});
@@ -322,20 +325,24 @@ class ProgramParser {
 
 namespace refold {
 
-Program parse_program(std::string_view text, FakeMode& mode, std::string_view origin) {
-  return detail::read_or_roll_back(mode, [&] {
-    text::ProgramParser parser(detail::without_byte_order_mark(text), mode);
-    std::optional<Program> program;
+detail::ParsedText detail::parse_text(std::string_view text, FakeMode& mode,
+                                      std::string_view origin) {
+  return read_or_roll_back(mode, [&] {
+    text::ProgramParser parser(without_byte_order_mark(text), mode);
+    std::optional<ParsedText> parsed;
     try {
-      program = parser.parse();
-      verify(*program);
+      parsed = parser.parse();
+      verify(parsed->program);
     } catch (const Error&) {
-      detail::rethrow_at(program ? std::string(origin)
-                                 : fmt::format("{}:{}", origin, parser.line()));
+      rethrow_at(parsed ? std::string(origin) : fmt::format("{}:{}", origin, parser.line()));
     }
     for (const std::string& name : parser.pure_operators()) mode.context().declare_pure(name);
-    return *program;
+    return *parsed;
   });
+}
+
+Program parse_program(std::string_view text, FakeMode& mode, std::string_view origin) {
+  return detail::parse_text(text, mode, origin).program;
 }
 
 }  // namespace refold

@@ -23,6 +23,7 @@ struct Job {
   bool marked_only = false;
   std::optional<size_t> min_nodes;
   std::optional<size_t> depth;
+  std::string html{};
 };
 
 }  // namespace refold::tools

@@ -35,8 +35,9 @@ struct Report {
   double fold_seconds = 0;
 };
 
-/// Reads, propagates and folds as one traced compile, and writes `job.output` if there is one.
-/// `on_step` is told the name of each step as it begins.
+/// Reads, propagates and folds as one traced compile, and writes `job.output` and `job.html` if
+/// they are set; if one cannot be written, neither is. `on_step` is told the name of each step as
+/// it begins.
 Report run_fold(const Job& job, const std::function<void(std::string_view)>& on_step = {});
 
 /// How the report for people looks.
