@@ -161,6 +161,7 @@ TEST(TextForm, SharesSymbolsThatAreDeclaredAlike) {
 TEST(TextForm, SaysWhereAndWhyTextIsWrong) {
   const std::string x = "input x: float32[2]\n";
   const std::pair<std::string, std::string> cases[] = {
+      {"input\xc2\xa0x: bool[]", "a character outside ASCII"},
       {"refold 99", "<text>:1: version 99 of the text form is too new"},
       {x + "y = aten.relu(y)", "<text>:2: 'y' is not defined above its use"},
       {x + "x = aten.relu(x)", "<text>:2: 'x' is defined twice"},

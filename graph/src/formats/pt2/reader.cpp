@@ -11,6 +11,7 @@
 #include "formats/pt2/constants.h"
 #include "formats/pt2/metadata.h"
 #include "formats/pt2/records.h"
+#include "formats/pt2/references.h"
 #include "formats/reading.h"
 #include "ir/main_module.h"
 #include "refold/graph/limits.h"
@@ -29,35 +30,6 @@ struct NameHash {
 template <class T>
 using ByName = tsl::robin_map<std::string_view, T, NameHash, std::equal_to<>,
                               std::allocator<std::pair<std::string_view, T>>, true>;
-
-/// An argument that names a value.
-struct Reference {
-  ValueKind kind;
-  std::string_view name;
-};
-
-std::optional<Reference> as_reference(std::string_view key, Json value) {
-  const auto* found = std::ranges::find(argument_keys, key);
-  if (found == argument_keys.end()) return std::nullopt;
-  const auto kind = static_cast<ValueKind>(found - argument_keys.begin());
-  const auto fields = as<JsonObject>(value, key);
-  if (kind == ValueKind::tensor || kind == ValueKind::custom_obj) {
-    return Reference{kind, field<std::string_view>(fields, "name")};
-  }
-  const std::optional<Json> name = find_field(fields, "as_name");
-  if (!name) return std::nullopt;
-  return Reference{kind, as<std::string_view>(*name, "as_name")};
-}
-
-/// For `as_ints`, the key that each item has, and so on; empty if `key` is not that of a list.
-std::string_view item_key(std::string_view key) {
-  for (const std::string_view list :
-       {"as_tensors", "as_ints", "as_sym_ints", "as_floats", "as_strings", "as_bools",
-        "as_sym_bools", "as_sym_floats", "as_optional_tensors"}) {
-    if (key == list) return key.substr(0, key.size() - 1);
-  }
-  return {};
-}
 
 bool read_alike(const Graph& a, const Graph& b) {
   const auto same_node = [&](const Node& x, const Node& y) {

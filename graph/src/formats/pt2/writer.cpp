@@ -13,7 +13,7 @@
 
 #include "formats/pt2/constants.h"
 #include "formats/pt2/metadata.h"
-#include "formats/pt2/source.h"
+#include "formats/pt2/renaming.h"
 #include "formats/reading.h"
 
 namespace refold::pt2 {
@@ -55,8 +55,6 @@ std::string copied_graph_fields(JsonObject graph) {
   }
   return fields;
 }
-
-using Renaming = std::map<std::string_view, Operand>;
 
 class GraphWriter {
  public:
@@ -296,51 +294,12 @@ class GraphWriter {
     out_ += '}';
   }
 
-  // By parameter, what stands in the place of each constant that has been lifted.
-  Renaming replaced_constants(const Node& node, const SourceNode& source) const {
-    Renaming replaced;
-    if (node.op->higher_order != HigherOrder::no) return replaced;
-    const Graph& before = program_.graph(source.graph);
-    std::span<const Operand> now = graph_.operands(node);
-    const std::vector<Parameter>& parameters = node.op->schema.parameters;
-    for_each_argument(before.operands(before.node(source.node)), [&](size_t position,
-                                                                     std::span<const Operand> was) {
-      if (was[0].kind() == Operand::Kind::constant && now[0] != was[0])
-        replaced[parameters.at(position).name] = now[0];
-      now = now.subspan(now[0].kind() == Operand::Kind::list ? now[0].length() + 1 : 1);
-    });
-    return replaced;
-  }
-
-  // What each name in the node's JSON stands for now.
-  Renaming renaming_for(const Node& node, const SourceNode& source) const {
-    const Graph& before = program_.graph(source.graph);
-    const Node& original = before.node(source.node);
-    Renaming renaming;
-    std::span<const Operand> now = graph_.operands(node);
-    for_each_argument(before.operands(original), [&](size_t, std::span<const Operand> was) {
-      const bool became_constant = was.size() > 1 && now[0].kind() == Operand::Kind::constant;
-      for (size_t at = 0; at < was.size(); ++at) {
-        if (!was[at].is_value()) continue;
-        Context& context = program_.context();
-        renaming[before.label(was[at].value()).name] =
-            became_constant
-                ? Operand(context.intern(context.constant(now[0].constant()).items()[at - 1]))
-                : now[at];
-      }
-      now = now.subspan(became_constant ? 1 : was.size());
-    });
-    for (uint32_t at = 0; at < node.result_count; ++at)
-      renaming[before.label(original.result(at)).name] = node.result(at);
-    return renaming;
-  }
-
   void write_node(NodeId id) {
     separate(out_);
     const Tag tag = graph_.label(id).tag;
     if (tag >= source_.nodes.size()) return write_new_node(id);
     const Node& node = graph_.node(id);
-    const Renaming renaming = renaming_for(node, source_.nodes[tag]);
+    const Renaming renaming = renaming_for(program_, graph_, node, source_.nodes[tag]);
     std::span<const Operand> graphs = graph_.operands(node);
     copy_object(out_, source_.nodes[tag].json, [&](std::string_view key, Json value) {
       if (std::string_view name; key == "name" && value.get(name) == simdjson::SUCCESS) {
@@ -355,7 +314,7 @@ class GraphWriter {
         write_call_arguments(node, has_body ? std::optional(original_body) : std::nullopt);
       } else if (key == "inputs") {
         copy_arguments(as<JsonArray>(value, key), renaming, graphs,
-                       replaced_constants(node, source_.nodes[tag]));
+                       replaced_constants(program_, graph_, node, source_.nodes[tag]));
       } else if (key == "outputs") {
         copy_argument(value, renaming);
       } else {
@@ -397,22 +356,6 @@ class GraphWriter {
   std::map<std::tuple<GraphId, bool, std::string>, WrittenBody> bodies_;
   std::map<GraphId, std::string> shared_customs_;
 };
-
-// The signature names the outputs, and inlining may have made one of them another value.
-Renaming renamed_outputs(JsonObject original, const Graph& root) {
-  Renaming renaming;
-  size_t position = 0;
-  for (const Json output : field<JsonArray>(original, "outputs")) {
-    if (position == root.outputs().size()) break;
-    const Operand now = root.outputs()[position++];
-    JsonObject fields;
-    if (chosen(output, "an output").value.get(fields) != simdjson::SUCCESS) continue;
-    renaming[field_or<std::string_view>(fields, "name",
-                                        field_or<std::string_view>(fields, "as_name", ""))] = now;
-  }
-  renaming.erase("");
-  return renaming;
-}
 
 void fill_in_hash(std::string& json) {
   const XXH128_hash_t hash = XXH3_128bits(json.data(), json.size());

@@ -178,6 +178,8 @@ void Scanner::fail_expecting(std::string_view what) {
   std::string found;
   if (peek() == '\n') {
     found = at_ == text_.size() ? "the end of the text" : "the end of the line";
+  } else if (static_cast<unsigned char>(peek()) >= 0x80) {
+    found = "a character outside ASCII, which only a string or a comment may hold";
   } else {
     found = detail::shown(peek_word().empty() ? text_.substr(at_, 1) : peek_word());
   }
