@@ -57,6 +57,13 @@ class Reading(CommandTest):
             self.assertEqual(answer["values"]["y"]["shape"], [3])
             self.assertEqual(sum(answer["cache"]["bypasses"].values()), 1)
 
+        # The file's u0 is not the symbol that a rule has given that name.
+        tensors["y"]["sizes"] = [{"as_expr": {"expr_str": "Symbol('u0', integer=True)"}}]
+        graph["nodes"].insert(0, node("nonzero.default", {"as_tensor": {"name": "n"}}, self=x))
+        values = self.answer("propagate", self.write("a.json", program))["values"]
+        self.assertEqual(values["n"]["shape"], ["u0", 4])
+        self.assertRegex(values["y"]["shape"][0], "^u[1-9]$")
+
     def test_text_without_a_return_gets_a_warning(self):
         text = self.run_program("print", DEMO).stdout
         self.assertEqual(self.run_program("analyze", self.write("a", text)).stderr, "")

@@ -137,6 +137,7 @@ class ExportMembers {
     }
     const std::string root = new_root();
     std::vector<NewMember> kept;
+    kept.reserve(by_path_.size() + 1);
     for (const auto& [path, member] : by_path_) {
       kept.push_back({root + std::string(path), member,
                       member == model_.graph_member ? std::optional(graph) : std::nullopt});
