@@ -1,125 +1,141 @@
 #!/usr/bin/env python3
-"""Compares cold compiles of a Llama, each in a fresh process with the disk caches off."""
+"""Measures what it costs to compile a narrow Llama, in CPU seconds with g++ included.
+
+Each cell is a fresh process with an empty cache directory, and covers the first two steps. Not
+counted: imports, building the model, and the start-up that Inductor has whatever the model
+(probing the C++ compiler and precompiling its header), which is shown beside each figure.
+
+    plain     torch.compile with Inductor
+    refold    torch.compile with refold's backend
+    marked    each layer marked by hand with nested_compile_region
+    layers    layer.compile() on each layer, with the rest left eager
+    tracing   Dynamo alone, with the eager backend
+
+bench/step_cost.py measures the compiled model's speed and memory.
+"""
 
 import argparse
+import itertools
 import json
+import logging.handlers
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from typing import Any
 
-WAYS = ("plain", "deduplication", "marked", "refold")
+WORK = ("prefill", "decoding", "training")
+METHODS = ("plain", "refold", "marked", "layers", "tracing")
 
 
-def prepare(way: str, layers: int, width: int, trains: bool) -> tuple[Callable[[], None], Any]:
-    """One step of the compiled model, and refold's backend if it is used."""
+class CellFailed(Exception):
+    pass
+
+
+def cpu_seconds() -> float:
+    """User and system time, of this process and of the children that it has waited for."""
+    return sum(os.times()[:4])
+
+
+def measure(kind: str, layers: int, method: str, width: int) -> dict[str, Any]:
     import torch
-    import transformers
+    from llama_work import Work, compile_with
 
-    import refold
-
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        hidden_size=width,
-        intermediate_size=width * 11 // 4,
-        num_attention_heads=max(2, width // 64),
-        num_hidden_layers=layers,
-        vocab_size=1000,
-        use_cache=False,
+    work = Work(kind, layers, width, batch=2, tokens=64)
+    before = cpu_seconds()
+    torch.compile(lambda x: x.sin() + 1, backend="eager" if method == "tracing" else "inductor")(
+        torch.ones(64)
     )
-    model, tokens = transformers.LlamaModel(config).train(trains), torch.randint(1000, (2, 64))
-    torch._dynamo.config.use_graph_deduplication = way == "deduplication"
-    if way == "marked":
-        layer = type(model.layers[0])
-        layer.forward = torch.compiler.nested_compile_region(layer.forward)
-    backend = refold.backend() if way == "refold" else "inductor"
-    compiled = torch.compile(model, backend=backend)
+    start_up = cpu_seconds() - before
 
-    def step() -> None:
-        with torch.set_grad_enabled(trains):
-            output = compiled(tokens).last_hidden_state
-        if trains:
-            output.sum().backward()
-
-    return step, backend
-
-
-def seconds(work: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+    logging.getLogger("torch._dynamo").addHandler(logged)
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    before = cpu_seconds()
+    compiled = compile_with(method, work)
+    # The second step shows a method that has to compile again once the cache has moved on.
+    for _ in range(2):
+        work.step(compiled)
+    return {
+        "seconds": cpu_seconds() - before,
+        "start_up": start_up,
+        "graphs": counters["stats"]["unique_graphs"],
+        "disk_hits": counters["inductor"]["fxgraph_cache_hit"],
+        "disk_misses": counters["inductor"]["fxgraph_cache_miss"],
+        "hit_limit": any("recompile_limit" in record.getMessage() for record in logged.buffer),
+    }
 
 
-def measure_compile(way: str, layers: int, width: int, trains: bool) -> None:
-    import torch
+def in_fresh_process(cell: list[Any], cache: str) -> dict[str, Any]:
+    # With one compile thread there is no pool of workers, whose time would go uncounted.
+    settings = {"TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    done = subprocess.run(
+        [sys.executable, __file__, "--cell", json.dumps(cell)],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode != 0:
+        errors = [line for line in done.stderr.splitlines() if line[:1].isalpha() and ": " in line]
+        raise CellFailed(errors[-1] if errors else f"exit status {done.returncode}")
+    return json.loads(done.stdout.splitlines()[-1])
 
-    step, backend = prepare(way, layers, width, trains)
-    # Inductor's first compile probes the C++ compiler and imports its passes, whatever the model.
-    torch.compile(lambda x: x.sin() + 1)(torch.ones(8))
-    print(json.dumps({"compile": seconds(step), "own": getattr(backend, "seconds", 0)}))
 
-
-def measure_run(layers: int, width: int, trains: bool) -> None:
-    steps = [prepare(way, layers, width, trains)[0] for way in ("plain", "refold")]
-    rounds = [[seconds(step) for step in steps] for _ in range(32)][2:]
-    print(json.dumps({"ratio": statistics.median(ours / plain for plain, ours in rounds)}))
-
-
-def in_fresh_process(way: str, layers: int, width: int, trains: bool) -> dict[str, float]:
+def cold_start(cell: list[Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {
-            "TORCHINDUCTOR_CACHE_DIR": cache,
-            "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",
-        }
-        command = [
-            sys.executable,
-            __file__,
-            "--child",
-            way,
-            "--layers",
-            str(layers),
-            "--width",
-            str(width),
-        ]
-        output = subprocess.check_output(command + ["--train"] * trains, env=environment, text=True)
-    return json.loads(output.splitlines()[-1])
+        return in_fresh_process(cell, cache)
+
+
+def summary(runs: list[dict[str, Any]]) -> str:
+    def median(field: str) -> float:
+        return statistics.median(run[field] for run in runs)
+
+    notes = [f"start-up {median('start_up'):.1f} s", f"graphs traced {median('graphs'):g}"]
+    notes.append(f"disk cache hits {median('disk_hits'):g}, misses {median('disk_misses'):g}")
+    if len(runs) > 1:
+        notes.insert(0, "median of " + ", ".join(f"{run['seconds']:.1f}" for run in runs))
+    if any(run["hit_limit"] for run in runs):
+        notes.append("hit the recompile limit, so some layers were not compiled")
+    return f"{median('seconds'):6.1f} s  ({'; '.join(notes)})"
+
+
+def report(cell: list[Any], repeats: int, restarts: bool) -> None:
+    label = "{:8} {:3} layers  {:7}".format(*cell)
+    try:
+        if not restarts:
+            print(label, "cold", summary([cold_start(cell) for _ in range(repeats)]))
+            return
+        with tempfile.TemporaryDirectory() as cache:
+            print(label, "cold", summary([in_fresh_process(cell, cache)]), flush=True)
+            print(label, "warm", summary([in_fresh_process(cell, cache) for _ in range(repeats)]))
+    except CellFailed as error:
+        print(label, "fails:", error)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[8, 16, 32])
-    parser.add_argument("--width", type=int, default=64)
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
-    parser.add_argument("--train", action="store_true")
-    parser.add_argument(
-        "--run-time", action="store_true", help="compare the compiled models' speed"
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--child", help=argparse.SUPPRESS)
+    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
+    parser.add_argument("--layers", type=int, nargs="+", default=[8, 32, 80])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--repeats", type=int, default=1, help="report the median of this many")
+    parser.add_argument(
+        "--warm-restart",
+        action="store_true",
+        help="fill the caches with one cold start, then repeat fresh processes that use them",
+    )
+    parser.add_argument("--cell", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.child == "run":
-        return measure_run(options.layers[0], options.width, options.train)
-    if options.child:
-        return measure_compile(options.child, options.layers[0], options.width, options.train)
-    for layers in options.layers:
-        if options.run_time:
-            ratio = in_fresh_process("run", layers, options.width, options.train)["ratio"]
-            print(
-                f"{layers} layers, width {options.width}: run time {ratio:.3f} of plain Inductor's"
-            )
-            continue
-        for way in options.ways:
-            taken = in_fresh_process(way, layers, options.width, options.train)
-            share = (
-                f", {taken['own'] / taken['compile']:.1%} of it in refold"
-                if way == "refold"
-                else ""
-            )
-            print(f"{layers} layers, {way}: {taken['compile']:.1f} s{share}", flush=True)
-    return None
+    if options.cell:
+        print(json.dumps(measure(*options.cell)))
+        return
+    for cell in itertools.product(options.work, options.layers, options.methods):
+        report([*cell, options.width], options.repeats, options.warm_restart)
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":
