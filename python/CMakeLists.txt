@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(refold_python NB_SUPPRESS_WARNINGS src/fx_graph.cpp src/module.cpp)
+nanobind_add_module(refold_python NB_SUPPRESS_WARNINGS src/fx_bindings.cpp src/fx_program.cpp src/module.cpp)
 # nanobind would take the system's robin_map, which is older than it needs.
 target_include_directories(nanobind-static BEFORE PRIVATE ${NB_DIR}/ext/robin_map/include)
 refold_set_options(refold_python)

@@ -74,6 +74,10 @@ const CallResult& FakeMode::assume(OpId op, std::span<const Argument> arguments,
   return dispatcher_->assume(op, arguments, recorded, reason);
 }
 
+const CallResult& FakeMode::note_observed(OpId op, const CallResult& seen) {
+  return dispatcher_->note_observed(*op, seen);
+}
+
 const Settings& FakeMode::settings() const { return dispatcher_->settings(); }
 
 SettingsId FakeMode::settings_id() const { return dispatcher_->settings_id(); }

@@ -33,22 +33,32 @@ _Program = TypeVar("_Program")
 
 
 def analyze(
-    program: Any, *, min_nodes: int = 4, pure: Iterable[str] = (), model: str = ""
+    program: Any,
+    *,
+    min_nodes: int = 4,
+    pure: Iterable[str] = (),
+    model: str = "",
+    lift_numbers: bool = False,
 ) -> Report:
     """Says what is shared in a file, an `ExportedProgram` or an FX graph module, and what is not.
 
     `min_nodes` is the smallest region that is worth a call. `pure` names custom operators that have
     no effects and return fresh tensors. `model` chooses among the models of one archive.
+    With `lift_numbers`, a number that differs between copies becomes an operand.
     """
     _logging.connect()
     if isinstance(program, str | bytes | os.PathLike):
-        return Report(_core.fold_file(os.fsencode(program), b"", model, _names(pure), min_nodes))
+        return Report(
+            _core.fold_file(os.fsencode(program), b"", model, _names(pure), min_nodes, lift_numbers)
+        )
     from refold import _programs
 
-    return _programs.analyze(program, min_nodes, _names(pure))
+    return _programs.analyze(program, min_nodes, _names(pure), lift_numbers)
 
 
-def fold(program: _Program, *, min_nodes: int = 4, pure: Iterable[str] = ()) -> _Program:
+def fold(
+    program: _Program, *, min_nodes: int = 4, pure: Iterable[str] = (), lift_numbers: bool = False
+) -> _Program:
     """Returns an `ExportedProgram` or FX graph module in which repeats call one body.
 
     The argument stays as it was, and shares its weights with the result.
@@ -56,7 +66,7 @@ def fold(program: _Program, *, min_nodes: int = 4, pure: Iterable[str] = ()) -> 
     _logging.connect()
     from refold import _programs
 
-    return _programs.fold(program, min_nodes, _names(pure))
+    return _programs.fold(program, min_nodes, _names(pure), lift_numbers)
 
 
 def backend(
@@ -64,11 +74,18 @@ def backend(
     *,
     min_nodes: int = 16,
     pure: Iterable[str] = (),
+    split: bool | None = None,
 ) -> Callable[..., Any]:
-    """A `torch.compile` backend that folds each graph and hands it to `inner`."""
-    from refold._backend import Backend
+    """A `torch.compile` backend with which `inner` compiles each repeated block once.
 
-    return Backend(inner, min_nodes, _names(pure))
+    With `split`, each distinct body goes to `inner` as a graph of its own. Without, `inner` gets
+    one graph that calls its bodies. The default is True for a named `inner`, and else False.
+    """
+    from refold._compile.backend import Backend
+
+    return Backend(
+        inner, min_nodes, _names(pure), isinstance(inner, str) if split is None else split
+    )
 
 
 def _names(operators: Iterable[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 import itertools
 import warnings
 from collections.abc import Collection
@@ -11,8 +12,10 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from refold._describe import Description, Settings
-from refold._outline import Outliner
+from refold import _core, _private
+from refold._fx import one_graph
+from refold._fx.describe import Description
+from refold._fx.examples import fingerprint, is_plain_tensor
 from refold._report import Report
 
 _TESTED_VERSION = "2.14"
@@ -27,66 +30,59 @@ def warn_if_untested() -> None:
         warnings.warn(message, stacklevel=4)
 
 
-def _graph_module(program: Any) -> fx.GraphModule:
+def _describe(program: Any, pure: Collection[str]) -> Description:
     warn_if_untested()
-    module = program.graph_module if isinstance(program, ExportedProgram) else program
+    module, trained, named = program, set(), set()
+    if isinstance(program, ExportedProgram):
+        module, weights = program.graph_module, program.state_dict
+        parameters = program.graph_signature.inputs_to_parameters
+        trained = {name for name, key in parameters.items() if weights[key].requires_grad}
+        signatures = [entry.signature for entry in program.module_call_graph if entry.signature]
+        named = {value.name for call in signatures for value in (*call.inputs, *call.outputs)}
     if not isinstance(module, fx.GraphModule):
         raise TypeError(
             f"expected an ExportedProgram or an FX graph module, but got {type(program).__name__}; "
             "make one with torch.export.export"
         )
-    return module
+    # A file is read under these settings, whatever the caller's are.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        return Description(module, pure, trained, named)
 
 
-def _describe(
-    program: Any, module: fx.GraphModule, min_nodes: int, pure: Collection[str]
-) -> Description:
-    trained: set[str] = set()
-    named: set[str] = set()
-    if isinstance(program, ExportedProgram):
-        parameters = program.graph_signature.inputs_to_parameters
-        trained = {
-            name for name, key in parameters.items() if program.state_dict[key].requires_grad
-        }
-        signatures = [entry.signature for entry in program.module_call_graph if entry.signature]
-        named = {value.name for call in signatures for value in (*call.inputs, *call.outputs)}
-    return Description(module, Settings(min_nodes, pure, trained=trained, named=named))
+def _digest(described: Description) -> str:
+    """Of the whole program. PyTorch takes bodies with one identifier for one, wherever they come
+    from, so the identifiers of different programs must differ."""
+    root = described.root
+    examples = (root.values[number].example for number in root.inputs)
+    inputs = [fingerprint(value, str) for value in examples if is_plain_tensor(value)]
+    structure = root.structure(range(len(root.calls)), root.inputs, root.outputs)
+    text = repr((inputs, sorted(described.trained), structure))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _copy_graph(module: fx.GraphModule) -> fx.GraphModule:
-    """A module of the same class with a graph of its own, and the same weights and submodules."""
-    copied = copy.copy(module)
-    tables = ("_modules", "_parameters", "_buffers", "meta")
-    state = {
-        key: copy.copy(value) if key in tables or key.endswith("_hooks") else value
-        for key, value in vars(module).items()
-    }
-    vars(copied).update(state)
-    graph = fx.Graph(tracer_cls=module.graph._tracer_cls)
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in module.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        copies[node].name = node.name
-    graph._codegen = copy.deepcopy(module.graph._codegen)
-    copied._replace_hooks = []
-    copied.graph = graph
-    module.graph.owning_module = module
-    return copied
+def analyze(program: Any, min_nodes: int, pure: Collection[str], lift_numbers: bool) -> Report:
+    described = _describe(program, pure)
+    name = type(program).__name__
+    return Report(described.plan(name, _core.Target.exported(), min_nodes, lift_numbers)[1])
 
 
-def analyze(program: Any, min_nodes: int, pure: Collection[str]) -> Report:
-    described = _describe(program, _graph_module(program), min_nodes, pure)
-    return Report(described.find_regions(type(program).__name__)[0])
-
-
-def fold(program: Any, min_nodes: int, pure: Collection[str]) -> Any:
-    module = _copy_graph(_graph_module(program))
-    described = _describe(program, module, min_nodes, pure)
-    names = (f"refold_{number}" for number in itertools.count())
-    outliner = Outliner(module, described, names, keeps_examples=True)
-    for calls in described.find_regions(type(program).__name__)[1]:
-        outliner.outline(calls)
-    module.recompile()
-    if isinstance(program, ExportedProgram):
-        return program._update(module, copy.deepcopy(program.graph_signature))
-    return module
+def fold(program: Any, min_nodes: int, pure: Collection[str], lift_numbers: bool) -> Any:
+    described = _describe(program, pure)
+    plan, _ = described.plan(
+        type(program).__name__, _core.Target.exported(), min_nodes, lift_numbers
+    )
+    prefix = f"refold_{_digest(described)}_{min_nodes}{'n' * lift_numbers}"
+    identifiers = (f"{prefix}_{number}" for number in itertools.count())
+    module = one_graph.apply(described, plan, identifiers.__next__, for_compiler=False)
+    if not isinstance(program, ExportedProgram):
+        return module
+    # A copy keeps all else that a program carries, such as its input guards.
+    folded = copy.copy(program)
+    _private.replace_parts(
+        folded,
+        graph_module=module,
+        graph_signature=copy.deepcopy(program.graph_signature),
+        module_call_graph=copy.deepcopy(program.module_call_graph),
+        range_constraints=dict(program.range_constraints),
+    )
+    return folded

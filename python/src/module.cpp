@@ -6,10 +6,11 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "fx_graph.h"
+#include "fx_bindings.h"
 #include "refold/logging/atomic_file.h"
 #include "refold/logging/sink.h"
 #include "refold/tools/command.h"
+#include "refold/tools/report.h"
 
 namespace refold::python {
 namespace {
@@ -36,12 +37,13 @@ void bind_reports(nb::module_& module) {
       });
   module.def("fold_file",
              [](const nb::bytes& file, const nb::bytes& output, const std::string& model,
-                const std::vector<std::string>& pure, uint32_t min_nodes) {
+                const std::vector<std::string>& pure, uint32_t min_nodes, bool lift_numbers) {
                const tools::Job job{.file = file.c_str(),
                                     .output = output.c_str(),
                                     .model = model,
                                     .pure = pure,
-                                    .min_nodes = min_nodes};
+                                    .min_nodes = min_nodes,
+                                    .lift_numbers = lift_numbers};
                const nb::gil_scoped_release unlocked;
                return tools::run_fold(job);
              });
@@ -73,42 +75,6 @@ void bind_logging(nb::module_& module) {
       "handler"_a.none());
 }
 
-void bind_graphs(nb::module_& module) {
-  nb::class_<Use>(module, "Use").def(nb::init<uint32_t>()).def_ro("value", &Use::value);
-  nb::class_<Spelled>(module, "Spelled").def(nb::init<std::string>());
-  nb::class_<Symbolic>(module, "Symbolic").def(nb::init<std::string>());
-  nb::class_<TensorFacts>(module, "TensorFacts")
-      .def(nb::init<std::string, std::string, nb::list, bool, uint64_t>());
-  nb::class_<FxNode>(module, "Node")
-      .def(nb::init<>())
-      .def_rw("op", &FxNode::op)
-      .def_rw("arguments", &FxNode::arguments)
-      .def_rw("names", &FxNode::names)
-      .def_rw("results", &FxNode::results)
-      .def_rw("writes", &FxNode::writes)
-      .def_rw("is_random", &FxNode::is_random)
-      .def_rw("uses_rule", &FxNode::uses_rule)
-      .def_rw("refusal", &FxNode::refusal)
-      .def_rw("grad_enabled", &FxNode::grad_enabled)
-      .def_rw("state_changes", &FxNode::state_changes)
-      .def_rw("name", &FxNode::name)
-      .def_rw("source", &FxNode::source)
-      .def_rw("module", &FxNode::module);
-  nb::class_<RegionCall>(module, "Call")
-      .def_ro("nodes", &RegionCall::nodes)
-      .def_ro("operands", &RegionCall::operands)
-      .def_ro("results", &RegionCall::results);
-  nb::class_<FxGraph>(module, "Graph")
-      .def(nb::init<>())
-      .def("declare_symbol", &FxGraph::declare_symbol, "name"_a, "hint"_a.none(), "min"_a, "max"_a)
-      .def("add_input", &FxGraph::add_input, "value"_a.none(), "name"_a)
-      .def("add_node", &FxGraph::add_node)
-      .def("add_output", &FxGraph::add_output)
-      .def("find_regions", &FxGraph::find_regions, "name"_a, "min_nodes"_a, "check"_a.none());
-  module.def("knows_dtype", [](std::string_view name) { return parse_dtype(name).has_value(); });
-  module.def("user_source_line", &user_source_line);
-}
-
 }  // namespace
 }  // namespace refold::python
 
@@ -116,5 +82,6 @@ NB_MODULE(_core, module) {
   refold::python::bind_errors(module);
   refold::python::bind_reports(module);
   refold::python::bind_logging(module);
-  refold::python::bind_graphs(module);
+  refold::python::bind_fx_program(module);
+  refold::python::bind_plans(module);
 }

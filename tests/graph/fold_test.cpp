@@ -1,7 +1,7 @@
 #include <numeric>
 #include <random>
 
-#include "graph/text_program.h"
+#include "graph/layers.h"
 #include "refold/graph/builder.h"
 #include "refold/graph/compare.h"
 #include "refold/graph/verify.h"
@@ -20,29 +20,6 @@ Analysis checked_fold(const std::string& text, const FoldOptions& options = {}) 
   EXPECT_FALSE(first_mismatch(fold(folded.program, options).program, folded.program));
   EXPECT_EQ(print_program(fold(parsed.program, options).program), print_program(folded.program));
   return folded.analysis;
-}
-
-/// A block of ten nodes with `middle` in it, which takes `d$` and gives `m$`.
-std::string layer_with(const std::string& middle = "m$ = aten.abs(d$)") {
-  return "a$ = aten.sin(x$); b$ = aten.cos(a$); c$ = aten.exp(b$); d$ = aten.neg(c$); " + middle +
-         "; e$ = aten.tanh(m$); f$ = aten.log(e$); g$ = aten.sqrt(f$); h$ = aten.relu(g$); x^ = "
-         "aten.add(h$, x$)";
-}
-
-std::string model_of(const std::string& layers, int count) {
-  return "symbol s(hint=4, min=2); input x0: float32[s, 4]; input state: float32[s, 4]\n" + layers +
-         "return x" + std::to_string(count);
-}
-
-std::string stacked(const std::string& middle) {
-  return model_of(repeated(layer_with(middle), 6), 6);
-}
-
-std::string bodies_of(const Analysis& analysis) {
-  std::string text;
-  for (const Body& body : analysis.bodies)
-    text += fmt::format("{}{}x{}", text.empty() ? "" : " ", body.nodes, body.calls.size());
-  return text;
 }
 
 TEST(Discovery, EightLayersAreEightCalls) {
@@ -117,6 +94,23 @@ TEST(Explanations, OneCauseInEveryLayerIsOneEntry) {
   EXPECT_THAT(logs.lines, Contains(HasSubstr("not shared: h.1-79 differ from h.0")).Times(1));
 }
 
+TEST(Explanations, AdviceFollowsTheFieldAndNotTheNames) {
+  const auto advice = [](const std::string& odd) {
+    const std::string inputs = "input 'w0, dtype': float32[4]; input 'w0, dtype 2': " + odd + "\n";
+    const auto layers = [](const char* weight, int count, int first) {
+      return repeated(layer_with(fmt::format("m$ = aten.mul(d$, {})", weight)), count, first);
+    };
+    return analyze(
+               TextProgram(inputs +
+                           model_of(layers("'w0, dtype'", 5, 0) + layers("'w0, dtype 2'", 1, 5), 6))
+                   .program)
+        .mismatches.at(0)
+        .advice;
+  };
+  EXPECT_THAT(advice("float16[4]"), HasSubstr("Cast it"));
+  EXPECT_THAT(advice("float32[1]"), HasSubstr("one shape"));
+}
+
 TEST(Explanations, ADifferentOperatorIsNamed) {
   const Analysis analysis = checked_fold(
       model_of(repeated(layer_with(), 3) + repeated(layer_with("m$ = aten.erf(d$)"), 1, 3) +
@@ -177,6 +171,27 @@ TEST(Soundness, RandomCallsCannotBeMergedOrDropped) {
       "a$ = aten.rand_like(x); b$ = aten.sin(a$); c$ = aten.cos(b$); d$ = aten.exp(c$)", 4);
   EXPECT_EQ(refusal_of("input x: float32[2]\n" + draws + "return d0, d1, d2, d3"),
             "repeated_effect aten.rand_like");
+}
+
+TEST(Soundness, CallsThatAlternateTheirOperandsAreNotMergedEither) {
+  std::string text = "input x: float32[2]; input y: float32[2]\n";
+  for (int copy = 0; copy < 4; ++copy) {
+    text += repeated(std::string("a$ = aten.rand_like(") + "xy"[copy % 2] +
+                         "); b$ = aten.sin(a$); c$ = aten.cos(b$); d$ = aten.exp(c$)",
+                     1, copy);
+  }
+  EXPECT_EQ(bodies_of(checked_fold(text + "return d0, d1, d2, d3")), "4x2");
+}
+
+TEST(Soundness, MarkedDrawsWithEqualOperandsKeepTheirOwnBodies) {
+  const auto bodies = [](const std::string& second_operand) {
+    return bodies_of(
+        checked_fold(repeated("graph f$(p) { q = aten.rand_like(p); return q }", 2) +
+                     "input x: float32[2]; input y: float32[2]; a = invoke_subgraph(@f0, x); " +
+                     "b = invoke_subgraph(@f1, " + second_operand + "); return a, b"));
+  };
+  EXPECT_EQ(bodies("y"), "1x2");
+  EXPECT_EQ(bodies("x"), "1x1 1x1");
 }
 
 TEST(Soundness, AVmapScopeIsHeldWholeOrNotAtAll) {

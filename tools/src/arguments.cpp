@@ -69,6 +69,8 @@ class Syntax {
 
   Syntax& folds() {
     flag("--marked-only", to_.job.marked_only, "Merge marked regions, and look for no new ones");
+    flag("--lift-numbers", to_.job.lift_numbers,
+         "Make an operand of a number that differs between copies");
     count("--min-nodes", 1, "The smallest region that is worth a call",
           [&to = to_](size_t n) { to.job.min_nodes = n; });
     count("--depth", 1, "How deeply new regions may nest",

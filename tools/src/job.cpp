@@ -74,7 +74,7 @@ Report fold_file(const Job& job, const std::function<void(std::string_view)>& on
   report.failures = failed_nodes(file.program, facts);
   report.constraints = constraint_violations(file.program);
 
-  FoldOptions options{.marked_only = job.marked_only};
+  FoldOptions options{.marked_only = job.marked_only, .lift_numbers = job.lift_numbers};
   options.min_nodes = static_cast<uint32_t>(job.min_nodes.value_or(options.min_nodes));
   options.max_depth = static_cast<uint32_t>(job.depth.value_or(options.max_depth));
   options.progress = [&](std::string_view step, double) { on_step(step); };

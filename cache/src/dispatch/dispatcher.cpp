@@ -342,10 +342,25 @@ const CallResult& Dispatcher::assume(OpId op, std::span<const Argument> argument
     assume_outcome(*op, complete_arguments(*op, arguments, false, scratch.arguments), recorded,
                    scratch.outcome);
   });
-  note_bypass(*op, {reason}, BypassStage::key);
-  publish(scratch.outcome);
+  return publish_bypass(*op, scratch.outcome, reason);
+}
+
+const CallResult& Dispatcher::note_observed(const Operator& op, const CallResult& seen) {
+  Outcome& outcome = current_scratch().outcome;
+  outcome.clear();
+  outcome.results.assign(seen.values.begin(), seen.values.end());
+  outcome.written.assign(seen.written.begin(), seen.written.end());
+  outcome.effects = seen.effects;
+  outcome.changed_metadata = seen.changed_metadata;
+  return publish_bypass(op, outcome, BypassReason::no_rule);
+}
+
+const CallResult& Dispatcher::publish_bypass(const Operator& op, const Outcome& outcome,
+                                             BypassReason reason) {
+  note_bypass(op, {reason}, BypassStage::key);
+  publish(outcome);
   if (body_log_ != nullptr) {
-    note_in_body(*op, {reason});
+    note_in_body(op, {reason});
     add_result_to_body_log();
   }
   return result_;

@@ -43,6 +43,7 @@ class Dispatcher {
   const CallResult& call(OpId op, std::span<const Argument> arguments);
   const CallResult& assume(OpId op, std::span<const Argument> arguments,
                            std::span<const Argument> recorded, BypassReason reason);
+  const CallResult& note_observed(const Operator& op, const CallResult& seen);
 
   const Settings& settings() const { return settings_; }
   SettingsId settings_id() const { return settings_id_; }
@@ -89,6 +90,7 @@ class Dispatcher {
   void note_in_body(const Operator& op, const Verdict& verdict);
   void log_call(const Operator& op, std::span<const Argument> arguments) const;
   void publish(const Outcome& outcome);
+  const CallResult& publish_bypass(const Operator& op, const Outcome& outcome, BypassReason reason);
   void add_result_to_body_log();
   Scratch& current_scratch();
 

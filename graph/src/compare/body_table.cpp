@@ -12,8 +12,9 @@ Words BodyTable::encode(const Graph& graph, const BodyEntry& entry) {
   const std::vector<Argument> values =
       entry.given ? entry.given->values : values_from_inputs(graph, entry.inputs);
   Encoding encoding;
-  RegionEncoder(shapes_, program_, graph, values, entry.given).whole(entry.settings, encoding);
-  encoding.words.push_back(entry.group);
+  RegionEncoder(shapes_, program_, graph, values, entry.given, {entry.renames_symbols})
+      .whole(entry.settings, encoding);
+  encoding.words.insert(encoding.words.end(), entry.group.begin(), entry.group.end());
   return std::move(encoding.words);
 }
 
@@ -31,7 +32,7 @@ void BodyTable::note_use(std::string_view function, uint32_t number, bool is_new
   const size_t count = user.in_order.size();
   REFOLD_LOG(channels::hierarchical_compile, "{}: installed body {}; it now has {} {}", function,
              name, count, count == 1 ? "body" : "bodies");
-  if (const std::optional<Mismatch> why = why_new(number)) {
+  if (const std::optional<Difference> why = why_new(number)) {
     REFOLD_LOG(channels::hierarchical_compile,
                "{}: body {} differs from its closest earlier one: {}", function, name,
                to_string(*why));
@@ -65,7 +66,7 @@ std::pair<uint32_t, double> BodyTable::closest(uint32_t number,
   return best;
 }
 
-std::optional<Mismatch> BodyTable::mismatch(uint32_t left, uint32_t right) const {
+std::optional<Difference> BodyTable::mismatch(uint32_t left, uint32_t right) const {
   const Body& a = bodies_[left];
   const Body& b = bodies_[right];
   const Graph& first = program_.graph(a.id);
@@ -74,7 +75,7 @@ std::optional<Mismatch> BodyTable::mismatch(uint32_t left, uint32_t right) const
                         {program_, second, values_from_inputs(second, b.inputs), b.settings});
 }
 
-std::optional<Mismatch> BodyTable::why_new(uint32_t number) const {
+std::optional<Difference> BodyTable::why_new(uint32_t number) const {
   const std::span<const uint32_t> all = bodies_of(bodies_[number].function);
   const std::span<const uint32_t> earlier(all.begin(), std::ranges::find(all, number));
   if (earlier.empty()) return std::nullopt;

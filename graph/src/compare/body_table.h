@@ -12,10 +12,11 @@ namespace refold::detail {
 struct BodyEntry {
   std::span<const Argument> inputs;
   SettingsId settings{};
-  /// Bodies in different groups stay apart.
-  uint64_t group = 0;
+  /// Bodies stay apart unless these are equal too.
+  Words group;
   /// For a body whose results were given and follow from no rule.
   const GraphFacts* given = nullptr;
+  bool renames_symbols = false;
 };
 
 class BodyTable {
@@ -54,8 +55,8 @@ class BodyTable {
   std::span<const uint32_t> bodies_of(std::string_view function) const;
   /// The one among `candidates` that shares the most fields with the body, and the share of those.
   std::pair<uint32_t, double> closest(uint32_t number, std::span<const uint32_t> candidates) const;
-  std::optional<Mismatch> mismatch(uint32_t left, uint32_t right) const;
-  std::optional<Mismatch> why_new(uint32_t number) const;
+  std::optional<Difference> mismatch(uint32_t left, uint32_t right) const;
+  std::optional<Difference> why_new(uint32_t number) const;
 
   Program& program() { return program_; }
   BodyShapes& shapes() { return shapes_; }

@@ -9,7 +9,14 @@
 namespace refold::detail {
 namespace {
 
-using Properties = std::vector<std::pair<std::string, std::string>>;
+struct NamedProperty {
+  std::string name;
+  std::string value;
+  Property property = Property::other;
+
+  bool operator==(const NamedProperty&) const = default;
+};
+using Properties = std::vector<NamedProperty>;
 
 std::string python_bool(bool value) { return value ? "True" : "False"; }
 
@@ -28,19 +35,21 @@ Properties properties(const Settings& settings) {
 }
 
 Properties properties(const TensorMeta& meta, const ShapeEnv& shapes) {
-  Properties all{{"dtype", std::string(to_string(meta.dtype))},
-                 {"device", to_string(meta.device)},
+  Properties all{{"dtype", std::string(to_string(meta.dtype)), Property::dtype},
+                 {"device", to_string(meta.device), Property::device},
                  {"layout", std::string(to_string(meta.layout))},
-                 {"rank", std::to_string(meta.sizes.size())}};
+                 {"rank", std::to_string(meta.sizes.size()), Property::size}};
   for (size_t d = 0; d < meta.sizes.size(); ++d)
-    all.emplace_back(fmt::format("size {}", d), shapes.to_string(meta.sizes[d]));
+    all.push_back({fmt::format("size {}", d), shapes.to_string(meta.sizes[d]), Property::size});
   for (size_t d = 0; d < meta.sizes.size(); ++d)
-    all.emplace_back(fmt::format("stride {}", d), shapes.to_string(meta.strides[d]));
-  all.insert(all.end(), {{"offset", shapes.to_string(meta.offset)},
-                         {"requires_grad", python_bool(meta.requires_grad)},
-                         {"conjugate", python_bool(meta.conjugate)},
-                         {"negative", python_bool(meta.negative)},
-                         {"inference", python_bool(meta.inference)}});
+    all.push_back({fmt::format("stride {}", d), shapes.to_string(meta.strides[d]),
+                   Property::layout_in_memory});
+  all.insert(all.end(),
+             {{"offset", shapes.to_string(meta.offset), Property::layout_in_memory},
+              {"requires_grad", python_bool(meta.requires_grad), Property::requires_grad},
+              {"conjugate", python_bool(meta.conjugate)},
+              {"negative", python_bool(meta.negative)},
+              {"inference", python_bool(meta.inference)}});
   return all;
 }
 
@@ -59,11 +68,14 @@ class FieldView {
   const ShapeEnv& shapes() const { return program().mode().shapes(); }
   uint64_t payload() const { return region_.encoding.words[at_] >> field_kind_bits; }
   bool is_operand() const { return kind() >= FieldKind::constant && kind() <= FieldKind::body; }
+  bool is_input() const {
+    return kind() == FieldKind::input_value || kind() == FieldKind::input_storage ||
+           (kind() == FieldKind::symbol && graph_.producer(field_.operand.value()) != field_.node);
+  }
 
   MismatchSide side() const {
-    const bool is_input = kind() == FieldKind::input_value || kind() == FieldKind::input_storage;
     MismatchSide side = side_of(graph_, nearest_node());
-    if (is_input) {
+    if (is_input()) {
       side.node = name(field_.operand.value());
       side.tag = graph_.label(field_.operand.value()).tag;
     }
@@ -177,11 +189,11 @@ class FieldView {
   Field field_;
 };
 
-class Difference {
+class FieldPair {
  public:
-  Difference(FieldView left, FieldView right) : left_(left), right_(right) {}
+  FieldPair(FieldView left, FieldView right) : left_(left), right_(right) {}
 
-  Mismatch explain() const {
+  Difference explain() const {
     using enum FieldKind;
     if (either(settings))
       return by_property(MismatchKind::settings, left_.op_name() + ", ",
@@ -205,6 +217,7 @@ class Difference {
       case input_count: return counts("number of inputs");
       case result_count: return counts(left_.op_name() + ", number of results");
       case input_value:
+      case symbol:
       case result_value: return in_values();
       case input_storage:
       case result_storage:
@@ -216,35 +229,38 @@ class Difference {
  private:
   bool either(FieldKind kind) const { return left_.kind() == kind || right_.kind() == kind; }
 
-  Mismatch made(MismatchKind kind, std::string path, std::string left, std::string right) const {
-    Mismatch mismatch{kind, std::move(path), left_.side(), right_.side()};
+  Difference made(MismatchKind kind, std::string path, std::string left, std::string right) const {
+    Difference mismatch{{kind, std::move(path), left_.side(), right_.side()}};
     mismatch.left.value = std::move(left);
     mismatch.right.value = std::move(right);
     return mismatch;
   }
-  Mismatch made(MismatchKind kind, std::string path, std::string (FieldView::*text)() const) const {
+  Difference made(MismatchKind kind, std::string path,
+                  std::string (FieldView::*text)() const) const {
     return made(kind, std::move(path), (left_.*text)(), (right_.*text)());
   }
 
-  Mismatch counts(std::string path) const {
+  Difference counts(std::string path) const {
     return made(MismatchKind::wiring, std::move(path), std::to_string(left_.payload()),
                 std::to_string(right_.payload()));
   }
 
-  Mismatch by_property(MismatchKind kind, const std::string& path, const Properties& left,
-                       const Properties& right) const {
+  Difference by_property(MismatchKind kind, const std::string& path, const Properties& left,
+                         const Properties& right) const {
     const auto [a, b] = std::ranges::mismatch(left, right);
     if (a == left.end() || b == right.end())
       return made(kind, path + "origin", "as entered", "set again");
-    return made(kind, path + a->first, a->second, b->second);
+    Difference difference = made(kind, path + a->name, a->value, b->value);
+    difference.property = a->property;
+    return difference;
   }
 
   std::string value_path() const {
-    if (left_.kind() < FieldKind::op) return "input " + left_.side().node;
+    if (left_.is_input()) return "input " + left_.side().node;
     return fmt::format("{}, result {}", left_.op_name(), left_.field().position);
   }
 
-  Mismatch in_values() const {
+  Difference in_values() const {
     const Argument a = left_.value();
     const Argument b = right_.value();
     if (!a.is_tensor() || !b.is_tensor()) {
@@ -260,11 +276,11 @@ class Difference {
                 to_string(a, left_.shapes()), to_string(b, right_.shapes()));
   }
 
-  Mismatch in_bodies() const {
+  Difference in_bodies() const {
     const Graph& a = left_.program().graph(left_.field().operand.graph());
     const Graph& b = right_.program().graph(right_.field().operand.graph());
     const std::vector<Argument> unknown(std::max(a.value_count(), b.value_count()));
-    std::optional<Mismatch> inner =
+    std::optional<Difference> inner =
         first_mismatch({left_.program(), a, unknown}, {right_.program(), b, unknown});
     REFOLD_CHECK(inner.has_value());
     inner->path = fmt::format("{} > {}", left_.side().node, inner->path);
@@ -286,12 +302,12 @@ MismatchSide side_of(const Graph& graph, NodeId node) {
           .tag = graph.label(node).tag};
 }
 
-Mismatch explain(const DescribedRegion& left, size_t left_at, const DescribedRegion& right,
-                 size_t right_at) {
-  return Difference({left, left_at}, {right, right_at}).explain();
+Difference explain(const DescribedRegion& left, size_t left_at, const DescribedRegion& right,
+                   size_t right_at) {
+  return FieldPair({left, left_at}, {right, right_at}).explain();
 }
 
-std::optional<Mismatch> first_mismatch(const EnteredGraph& left, const EnteredGraph& right) {
+std::optional<Difference> first_mismatch(const EnteredGraph& left, const EnteredGraph& right) {
   if (&left.program.context() != &right.program.context())
     throw UsageError("only graphs of one Context can be compared");
   BodyShapes shapes;

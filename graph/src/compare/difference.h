@@ -12,9 +12,16 @@ struct DescribedRegion {
   Encoding encoding{.fields = std::vector<Field>()};
 };
 
+/// Which part of a value's metadata differs.
+enum class Property : uint8_t { other, dtype, device, size, layout_in_memory, requires_grad };
+
+struct Difference : Mismatch {
+  Property property = Property::other;
+};
+
 /// The difference between the field `left_at` of one region and `right_at` of the other.
-Mismatch explain(const DescribedRegion& left, size_t left_at, const DescribedRegion& right,
-                 size_t right_at);
+Difference explain(const DescribedRegion& left, size_t left_at, const DescribedRegion& right,
+                   size_t right_at);
 
 /// A graph with what it was entered with. `facts` is for one whose results were given.
 struct EnteredGraph {
@@ -25,7 +32,7 @@ struct EnteredGraph {
   const GraphFacts* facts = nullptr;
 };
 
-std::optional<Mismatch> first_mismatch(const EnteredGraph& left, const EnteredGraph& right);
+std::optional<Difference> first_mismatch(const EnteredGraph& left, const EnteredGraph& right);
 
 /// The name, module, source line and tag of a node.
 MismatchSide side_of(const Graph& graph, NodeId node);

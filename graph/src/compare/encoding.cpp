@@ -28,8 +28,15 @@ std::vector<Argument> values_from_inputs(const Graph& graph, std::span<const Arg
 }
 
 RegionEncoder::RegionEncoder(BodyShapes& shapes, const Program& program, const Graph& graph,
-                             std::span<const Argument> values, const GraphFacts* facts)
-    : shapes_(shapes), program_(program), graph_(graph), values_(values), facts_(facts) {
+                             std::span<const Argument> values, const GraphFacts* facts,
+                             Leeway leeway)
+    : shapes_(shapes),
+      program_(program),
+      graph_(graph),
+      values_(values),
+      facts_(facts),
+      leeway_(std::move(leeway)),
+      patterns_(program.mode().shapes()) {
   entries_.reserve(values.size());
   if (facts != nullptr) storage_index_.reserve(values.size());
   for (const Argument& value : values) {
@@ -39,8 +46,11 @@ RegionEncoder::RegionEncoder(BodyShapes& shapes, const Program& program, const G
           storage_index_.try_emplace(storage_key(value.tensor().storage), storage_index_.size())
               .first->second;
     }
-    entries_.push_back({word_of(value), storage, {}});
+    const SymbolPattern* pattern = leeway_.renames_symbols ? patterns_.find(value) : nullptr;
+    entries_.push_back(
+        {pattern != nullptr ? word_of(pattern->text) : word_of(value), storage, {}, pattern});
   }
+  if (leeway_.renames_symbols) symbol_numbers_.resize(program.mode().shapes().symbols().size());
   storage_numbers_.resize(storage_index_.size());
 }
 
@@ -67,7 +77,7 @@ void RegionEncoder::start(Encoding& out) {
   if (out.fields) out.fields->clear();
   out_ = &out;
   ++serial_;
-  results_seen_ = storages_seen_ = 0;
+  results_seen_ = storages_seen_ = symbols_seen_ = 0;
 }
 
 inline void RegionEncoder::put(const Field& field, uint64_t payload) {
@@ -83,12 +93,22 @@ inline uint32_t RegionEncoder::local_storage(uint32_t storage) {
   return local.number;
 }
 
+inline void RegionEncoder::put_value(const Field& field, const ValueEntry& entry) {
+  put(field, entry.word);
+  if (entry.pattern == nullptr) return;
+  for (const uint32_t symbol : entry.pattern->symbols) {
+    Number& local = symbol_numbers_[symbol];
+    if (local.serial != serial_) local = {serial_, ++symbols_seen_};
+    put({FieldKind::symbol, field.node, field.position, field.operand}, local.number);
+  }
+}
+
 // Inputs have the odd numbers, and results the even ones.
 void RegionEncoder::put_input(NodeId user, uint32_t position, ValueId input) {
   ValueEntry& entry = entries_[index(input)];
   entry.local = {serial_, static_cast<uint32_t>(2 * out_->inputs.size() + 1)};
   out_->inputs.push_back(input);
-  put({FieldKind::input_value, user, position, input}, entry.word);
+  put_value({FieldKind::input_value, user, position, input}, entry);
   put({FieldKind::input_storage, user, position, input}, local_storage(entry.storage));
 }
 
@@ -116,7 +136,7 @@ void RegionEncoder::put_facts(NodeId id) {
   const NodeFacts& facts = facts_->node(id);
   for (uint32_t at = 0; at < node.result_count; ++at) {
     const ValueEntry& entry = entries_[index(node.result(at))];
-    put({FieldKind::result_value, id, at, node.result(at)}, entry.word);
+    put_value({FieldKind::result_value, id, at, node.result(at)}, entry);
     put({FieldKind::result_storage, id, at, node.result(at)}, local_storage(entry.storage));
   }
   for (const StorageId written : facts_->written(id))
@@ -133,8 +153,13 @@ void RegionEncoder::put_node(NodeId id) {
     put({FieldKind::annotation, id, 0, node.annotation}, static_cast<uint32_t>(node.annotation));
   uint32_t position = 0;
   uint32_t items_left = 0;
+  const bool has_free_number = !leeway_.free_numbers.empty() && leeway_.free_numbers[index(id)];
   for (const Operand operand : graph_.operands(node)) {
-    put_operand(id, position, operand);
+    if (has_free_number && position == 1) [[unlikely]] {
+      put({FieldKind::constant, id, position, operand}, UINT32_MAX);
+    } else {
+      put_operand(id, position, operand);
+    }
     items_left = operand.kind() == Operand::Kind::list ? operand.length()
                                                        : items_left - (items_left > 0 ? 1 : 0);
     if (items_left == 0) ++position;
@@ -143,7 +168,8 @@ void RegionEncoder::put_node(NodeId id) {
   for (uint32_t at = 0; at < node.result_count; ++at) {
     const ValueId result = node.result(at);
     entries_[index(result)].local = {serial_, 2 * results_seen_++};
-    if (facts_ != nullptr || node.op->has_rule()) continue;
+    // What was observed follows from the arguments, as a rule's results do.
+    if (facts_ != nullptr || node.op->has_rule() || node.observation != nullptr) continue;
     const Argument* given = graph_.recorded(result);
     put({FieldKind::result_value, id, at, result}, given != nullptr ? word_of(*given) : 0);
   }

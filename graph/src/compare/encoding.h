@@ -10,7 +10,9 @@
 #include <map>
 #include <optional>
 
+#include "compare/symbol_patterns.h"
 #include "compare/word_table.h"
+#include "refold/graph/observation.h"
 #include "refold/graph/propagate.h"
 
 namespace refold::detail {
@@ -30,6 +32,8 @@ enum class FieldKind : uint8_t {
   result_count,
   result_value,
   result_storage,
+  /// Follows a value whose symbols may be renamed, once for each.
+  symbol,
   write,
   effects,
   /// Ends the nodes of a whole graph.
@@ -70,13 +74,21 @@ class BodyShapes {
 /// The values of a graph that is known only by its inputs; the rest are none.
 std::vector<Argument> values_from_inputs(const Graph& graph, std::span<const Argument> inputs);
 
+/// The differences that an encoding leaves out.
+struct Leeway {
+  /// Symbols are numbered in the order in which the region first meets them.
+  bool renames_symbols = false;
+  /// By node, whether its second operand may be any number. Empty if none may.
+  std::vector<bool> free_numbers;
+};
+
 /// Encodes regions of one graph. All that it is given must outlive it.
 class RegionEncoder {
  public:
   /// `values` is by `ValueId`. With `facts`, each node's results, writes and effects are fields
   /// too; without, they are taken to follow from its operator and arguments.
   RegionEncoder(BodyShapes& shapes, const Program& program, const Graph& graph,
-                std::span<const Argument> values, const GraphFacts* facts);
+                std::span<const Argument> values, const GraphFacts* facts, Leeway leeway = {});
 
   void whole(SettingsId entry_settings, Encoding& out);
   /// The nodes from `begin` up to `end`, with the inputs that they use and without outputs.
@@ -85,6 +97,7 @@ class RegionEncoder {
   const Program& program() const { return program_; }
   const Graph& graph() const { return graph_; }
   const GraphFacts* facts() const { return facts_; }
+  const Leeway& leeway() const { return leeway_; }
   /// With replaced symbols substituted.
   Argument value(ValueId id) const {
     return program_.mode().shapes().canonical(values_[index(id)]);
@@ -106,11 +119,13 @@ class RegionEncoder {
     uint64_t word;
     uint32_t storage;
     Number local;
+    const SymbolPattern* pattern = nullptr;
   };
 
   uint64_t word_of(const Argument& value) const;
   void start(Encoding& out);
   void put(const Field& field, uint64_t payload);
+  void put_value(const Field& field, const ValueEntry& entry);
   void put_node(NodeId id);
   void put_operand(NodeId id, uint32_t position, Operand operand);
   void put_input(NodeId user, uint32_t position, ValueId input);
@@ -122,6 +137,9 @@ class RegionEncoder {
   const Graph& graph_;
   std::span<const Argument> values_;
   const GraphFacts* facts_;
+  Leeway leeway_;
+  SymbolPatterns patterns_;
+  std::vector<Number> symbol_numbers_;
   std::vector<ValueEntry> entries_;
   tsl::robin_map<uint64_t, uint32_t> storage_index_;
   std::vector<Number> storage_numbers_;
@@ -130,6 +148,7 @@ class RegionEncoder {
   uint32_t serial_ = 0;
   uint32_t results_seen_ = 0;
   uint32_t storages_seen_ = 0;
+  uint32_t symbols_seen_ = 0;
 };
 
 }  // namespace refold::detail

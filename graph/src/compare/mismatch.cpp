@@ -48,11 +48,12 @@ std::string_view to_string(MismatchKind kind) {
 }
 
 std::string_view to_string(RefusalReason reason) {
-  constexpr std::array names = {"writes_input",    "result_aliases_input", "results_alias",
-                                "splits_scope",    "unknown_operator",     "failed_node",
-                                "data_dependent",  "changes_metadata",     "unsupported_value",
-                                "no_results",      "repeated_effect",      "effect_token",
-                                "partial_gradient"};
+  constexpr std::array names = {"writes_input",     "result_aliases_input", "results_alias",
+                                "splits_scope",     "unknown_operator",     "failed_node",
+                                "data_dependent",   "changes_metadata",     "unsupported_value",
+                                "no_results",       "repeated_effect",      "effect_token",
+                                "partial_gradient", "storage_offset",       "order_of_draws",
+                                "inner_graph",      "later_write"};
   return names.at(static_cast<size_t>(reason));
 }
 

@@ -12,6 +12,7 @@
 
 #include "explain/explanations.h"
 #include "regions/families.h"
+#include "regions/objections.h"
 
 namespace refold::detail {
 namespace {
@@ -23,8 +24,13 @@ constexpr size_t most_variants_explained = 1024;
 
 class NearMissFinder {
  public:
-  NearMissFinder(NodeSequence& nodes, const Confirmed& plan, Explanations& out)
-      : nodes_(nodes), out_(out), taken_(nodes.size()), cost_before_(nodes.size() + 1, 1) {
+  NearMissFinder(NodeSequence& nodes, const Safety& safety, const Confirmed& plan,
+                 Explanations& out)
+      : nodes_(nodes),
+        safety_(safety),
+        out_(out),
+        taken_(nodes.size()),
+        cost_before_(nodes.size() + 1, 1) {
     for (const Copies& family : plan.families) {
       const double share = 1.0 / static_cast<double>(family.starts.size()) + 1.0 / family.length;
       for (const uint32_t start : family.starts)
@@ -56,12 +62,12 @@ class NearMissFinder {
     std::vector<uint32_t> positions(nodes_.size());
     std::iota(positions.begin(), positions.end(), 0);
     RepeatFinder finder(operators_, positions, static_cast<uint32_t>(numbers.size()),
-                        std::max(min_nodes, shortest_block));
+                        nodes_.weights, std::max(min_nodes, shortest_block));
     int64_t budget = 4 * int64_t{nodes_.size()} + 100'000;
     for (int blocks = 0; blocks < 256; ++blocks) {
       std::optional<Repeat> repeat = finder.next(taken_, budget);
       if (!repeat) break;
-      align_to_fewest_crossings(nodes_, *repeat);
+      align_to_fewest_crossings(nodes_, safety_, *repeat);
       explain_block(whole_blocks(*repeat));
     }
   }
@@ -186,7 +192,7 @@ class NearMissFinder {
           return is_data_dependent(nodes_, start + offset);
         }))
       return false;
-    add_refusal({RefusalReason::data_dependent, blocks, offset}, 1);
+    add_refusal({{offset, RefusalReason::data_dependent}, blocks}, 1);
     return true;
   }
 
@@ -195,8 +201,8 @@ class NearMissFinder {
     if (excess <= 0) return;
     const std::vector<Copies> variants = variants_of(blocks);
     // A few short runs that all differ have only their operators in common.
-    if (variants.size() < 2 ||
-        (variants.size() == blocks.starts.size() && blocks.saving() < 2 * shortest_block))
+    if (variants.size() < 2 || (variants.size() == blocks.starts.size() &&
+                                nodes_.weights.saving(blocks) < 2 * shortest_block))
       return;
     const DescribedRegion usual = described(variants[0]);
     std::vector<std::string> usual_labels = labels_of(variants[0]);
@@ -210,7 +216,7 @@ class NearMissFinder {
       for (const auto& [left, right] : found) {
         const uint32_t offset = index((*usual.encoding.fields)[left].node) - variants[0].starts[0];
         if (explain_as_data_dependent(blocks, offset)) return;
-        const Mismatch mismatch = explain(usual, left, odd, right);
+        const Difference mismatch = explain(usual, left, odd, right);
         // Inputs are named differently in each block, and nodes without a line have only their
         // place.
         const bool has_line = !mismatch.left.source.empty();
@@ -228,6 +234,7 @@ class NearMissFinder {
   }
 
   NodeSequence& nodes_;
+  const Safety& safety_;
   Explanations& out_;
   std::vector<uint32_t> operators_;
   std::vector<bool> taken_;
@@ -237,10 +244,10 @@ class NearMissFinder {
 
 }  // namespace
 
-void explain_plan(NodeSequence& nodes, const Confirmed& plan, uint32_t min_nodes,
-                  Explanations& out) {
-  NearMissFinder finder(nodes, plan, out);
-  finder.explain_refusals(plan.kept_out);
+void explain_families(NodeSequence& nodes, const Safety& safety, const Confirmed& chosen,
+                      uint32_t min_nodes, Explanations& out) {
+  NearMissFinder finder(nodes, safety, chosen, out);
+  finder.explain_refusals(chosen.kept_out);
   finder.explain_differences(min_nodes);
 }
 

@@ -1,10 +1,11 @@
-// Describes a folded program: how many nodes it has, its bodies and their calls.
+#include "explain/survey.h"
+
 #include <algorithm>
 #include <map>
 #include <utility>
 
 #include "ir/main_module.h"
-#include "transforms/folder.h"
+#include "refold/graph/observation.h"
 
 namespace refold::detail {
 namespace {
@@ -82,7 +83,7 @@ class Survey {
         analysis_->bodies[number].calls.push_back(call_at(node, parent, position));
         visit(*body, number, 0);
       } else {
-        if (parent && !node.op->has_rule()) note_assumption(*node.op);
+        if (parent && !node.op->has_rule() && !is_observed(node)) note_assumption(*node.op);
         uint64_t inner = position + 1;
         for (const Operand operand : graph.operands(node)) {
           if (operand.kind() == Operand::Kind::graph)

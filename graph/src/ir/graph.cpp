@@ -25,7 +25,8 @@ NodeId Graph::add_node(const NewNode& node) {
                     .first_operand = static_cast<uint32_t>(operands_.size()),
                     .operand_count = static_cast<uint32_t>(node.operands.size()),
                     .first_result = static_cast<uint32_t>(value_count()),
-                    .annotation = node.annotation});
+                    .annotation = node.annotation,
+                    .observation = node.observation});
   operands_.insert(operands_.end(), node.operands.begin(), node.operands.end());
   node_labels_.push_back(node.label);
   return NodeId{static_cast<uint32_t>(nodes_.size() - 1)};

@@ -5,7 +5,9 @@
 
 #include <deque>
 #include <memory_resource>
+#include <set>
 
+#include "refold/graph/observation.h"
 #include "refold/graph/program.h"
 
 namespace refold::detail {
@@ -53,6 +55,9 @@ class GraphStore {
 
   std::string_view keep(std::string_view text);
   const Location* keep(const Location& location);
+  const Observation* keep(const Observation& observation) {
+    return &*observations_.insert(observation).first;
+  }
 
  private:
   struct TextHash {
@@ -76,6 +81,7 @@ class GraphStore {
                  true>
       location_fields_;
   tsl::robin_set<const Location*, FieldAddressHash, SameFieldAddresses> locations_;
+  std::set<Observation> observations_;
 };
 
 }  // namespace refold::detail

@@ -5,13 +5,11 @@
 #include <utility>
 #include <vector>
 
+#include "ir/examples.h"
 #include "ir/graph_store.h"
 #include "refold/graph/propagate.h"
 
 namespace refold::detail {
-
-/// Copies what a call did into its node's facts, and adds its writes to those of the graph.
-void note_effects(const CallResult& result, NodeFacts& facts, std::vector<StorageId>& writes);
 
 /// Runs the nodes of one graph in order, each once, and fills in their facts.
 class NodeRunner {
@@ -30,6 +28,8 @@ class NodeRunner {
   Argument argument(Operand operand) const;
   const CallResult& call_or_assume(const Node& node, std::span<const Argument> arguments,
                                    NodeFacts& facts);
+  const CallResult& call_with_examples(const Node& node, std::span<const Argument> arguments,
+                                       NodeFacts& facts);
   bool gather_record(const Node& node);
   void keep_results(const Node& node, const CallResult& result, NodeFacts& facts);
   void check_result_count(const Node& node, size_t returned) const;
@@ -47,6 +47,7 @@ class NodeRunner {
   GraphFacts facts_;
   std::vector<Argument> arguments_;
   std::vector<Argument> record_;
+  std::optional<Examples> examples_;
   int open_scopes_ = 0;
   // Values as they were defined, while `facts_` holds what an in-place change has made of them.
   std::vector<std::pair<ValueId, Argument>> changed_values_;

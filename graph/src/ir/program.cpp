@@ -96,6 +96,9 @@ const Graph& Program::graph(GraphId id) const { return store_->at(id).graph(); }
 const Subgraph& Program::subgraph(GraphId id) const { return store_->at(id); }
 std::string_view Program::keep(std::string_view text) { return store_->keep(text); }
 const Location* Program::keep(const Location& location) { return store_->keep(location); }
+const detail::Observation* Program::keep(const detail::Observation& observation) {
+  return store_->keep(observation);
+}
 
 std::vector<GraphId> Program::graphs() const {
   std::vector<GraphId> order;

@@ -1,7 +1,8 @@
 // Propagation: each node becomes one call on the program's `FakeMode`.
 //
 // A rule is always preferred. The results recorded for a node stand in only where there is none, or
-// inside a vmap scope, whose tensors have a dimension that their metadata does not show.
+// inside a vmap scope, whose tensors have a dimension that their metadata does not show. A node
+// with an `Observation` has examples instead, which a rule never overrides; see examples.h.
 #include "refold/graph/propagate.h"
 
 #include <fmt/core.h>
@@ -11,17 +12,10 @@
 
 #include "ir/in_place_change.h"
 #include "ir/node_runner.h"
+#include "refold/graph/graph_writer.h"
 
 namespace refold {
 namespace detail {
-
-void note_effects(const CallResult& result, NodeFacts& facts, std::vector<StorageId>& writes) {
-  facts.effects = result.effects;
-  facts.first_write = static_cast<uint32_t>(writes.size());
-  facts.write_count = static_cast<uint32_t>(result.written.size());
-  facts.changed_metadata = result.changed_metadata;
-  writes.insert(writes.end(), result.written.begin(), result.written.end());
-}
 
 NodeRunner::NodeRunner(const GraphStore& store, const Graph& graph,
                        std::span<const Argument> inputs)
@@ -83,7 +77,8 @@ NodeRunner::NodeRunner(const GraphStore& store, const Graph& graph,
   if (result.effects == Effects::none && result.written.empty() && !result.changed_metadata) return;
 
   note_effects(result, facts, facts_.writes);
-  if (result.changed_metadata) follow_metadata_change(node, result.values.front());
+  if (result.changed_metadata && !is_observed(node))
+    follow_metadata_change(node, result.values.front());
 }
 
 [[gnu::always_inline]] inline void NodeRunner::run(NodeId id) {
@@ -93,7 +88,11 @@ NodeRunner::NodeRunner(const GraphStore& store, const Graph& graph,
   location_.point_to(node.location);
   if (node.settings) [[unlikely]]
     mode_.set_settings(*node.settings);
-  keep_results(node, call_or_assume(node, gather_arguments(node), facts), facts);
+  const std::span<const Argument> arguments = gather_arguments(node);
+  keep_results(node,
+               node.observation == nullptr ? call_or_assume(node, arguments, facts)
+                                           : call_with_examples(node, arguments, facts),
+               facts);
   if (node.settings) [[unlikely]]
     mode_.set_settings(entry_settings_);
 }
@@ -121,6 +120,27 @@ NodeRunner::NodeRunner(const GraphStore& store, const Graph& graph,
   facts.results_given = true;
   return mode_.assume(node.op, arguments, record_,
                       in_scope ? BypassReason::vmap_scope : BypassReason::no_rule);
+}
+
+const CallResult& NodeRunner::call_with_examples(const Node& node,
+                                                 std::span<const Argument> arguments,
+                                                 NodeFacts& facts) {
+  if (!examples_) examples_.emplace(mode_, graph_, facts_);
+  if (is_observed(node)) {
+    facts.results_given = true;
+    return mode_.note_observed(node.op, examples_->as_observed(node));
+  }
+  try {
+    const CallResult& result = call_or_assume(node, arguments, facts);
+    if (facts.results_given || examples_->agree_with(node, result))
+      return examples_->with_aliasing(node, result);
+  } catch (const ShapeError&) {
+    // PyTorch ran the node, so the rule has missed something.
+    if (!gather_record(node)) throw;
+  }
+  gather_record(node);
+  facts.results_given = true;
+  return examples_->with_aliasing(node, mode_.assume(node.op, arguments, record_));
 }
 
 // False if a result that has a name has no record.

@@ -1,8 +1,9 @@
-// The plan is improved in rounds. Each looks for repeats in what is still to be compiled: the free
-// nodes, and one copy of each family. The first round finds the layers. Later ones find what an odd
-// copy has in common with the rest, and cut the family into pieces where that clearly pays.
+// A greedy cover, improved in rounds. Each looks for repeats in what is still to be compiled: the
+// free nodes, and one copy of each family. The first round finds the layers. Later ones find what
+// an odd copy has in common with the rest, and cut the family into pieces where that clearly pays.
 //
-// A budget that is linear in the graph bounds the work, and does not depend on the clock.
+// Families never overlap, and a round changes them only for a larger saving, so rounds end. A
+// budget that is linear in the graph bounds the work, and does not depend on the clock.
 #include "regions/families.h"
 
 #include <numeric>
@@ -13,25 +14,26 @@ namespace {
 constexpr uint32_t free_node = UINT32_MAX;
 constexpr int max_rounds = 12;
 
-class Planner {
+class FamilyChooser {
  public:
-  Planner(NodeSequence& nodes, const PlanOptions& options)
+  FamilyChooser(NodeSequence& nodes, const Safety& safety, const SearchOptions& options)
       : nodes_(nodes),
+        safety_(safety),
         options_(options),
         budget_(12 * int64_t{nodes.size()} + 400'000),
-        confirmer_(nodes, options, budget_),
+        confirmer_(nodes, safety, options, budget_),
         owner_(nodes.size(), free_node) {}
 
-  Confirmed plan() && {
+  Confirmed choose() && {
     for (int round = 0; round < max_rounds && improve(round == 0);) ++round;
-    std::erase_if(plan_.families, [](const Copies& family) { return family.starts.empty(); });
-    std::ranges::sort(plan_.families, {}, [](const Copies& family) { return family.starts[0]; });
-    std::erase_if(plan_.kept_out, [&](const KeptOut& kept) {
+    std::erase_if(chosen_.families, [](const Copies& family) { return family.starts.empty(); });
+    std::ranges::sort(chosen_.families, {}, [](const Copies& family) { return family.starts[0]; });
+    std::erase_if(chosen_.kept_out, [&](const KeptOut& kept) {
       return std::ranges::none_of(kept.repeat.starts, [&](uint32_t start) {
         return owner_[start + kept.offset] == free_node;
       });
     });
-    return std::move(plan_);
+    return std::move(chosen_);
   }
 
  private:
@@ -39,7 +41,7 @@ class Planner {
     std::vector<uint32_t> tokens;
     std::vector<uint32_t> positions;
     for (uint32_t at = 0; at < nodes_.size();) {
-      const Copies* family = owner_[at] == free_node ? nullptr : &plan_.families[owner_[at]];
+      const Copies* family = owner_[at] == free_node ? nullptr : &chosen_.families[owner_[at]];
       uint32_t end = family != nullptr ? at + family->length : at;
       while (family == nullptr && end < nodes_.size() && owner_[end] == free_node) ++end;
       if (family == nullptr || family->starts[0] == at) {
@@ -50,7 +52,7 @@ class Planner {
       }
       at = end;
     }
-    return {tokens, positions, nodes_.token_count, options_.fold.min_nodes};
+    return {tokens, positions, nodes_.token_count, nodes_.weights, options_.min_nodes};
   }
 
   bool improve(bool is_first_round) {
@@ -58,20 +60,27 @@ class Planner {
     changed_.assign(nodes_.size(), false);
     bool has_improved = false;
     while (std::optional<Repeat> repeat = finder.next(changed_, budget_)) {
-      align_to_fewest_crossings(nodes_, *repeat);
+      align_to_fewest_crossings(nodes_, safety_, *repeat);
       has_improved = try_sharing(*repeat, is_first_round) || has_improved;
     }
     return has_improved;
   }
 
   int64_t best_saving(const Copies& copies) const {
-    return copies.length >= options_.fold.min_nodes ? std::max<int64_t>(copies.saving(), 0) : 0;
+    return nodes_.weights.of(copies) >= options_.min_nodes
+               ? std::max<int64_t>(nodes_.weights.saving(copies), 0)
+               : 0;
   }
 
   static Copies piece_of(const Copies& family, uint32_t begin, uint32_t end) {
     Copies piece{end - begin, family.starts};
     for (uint32_t& start : piece.starts) start += begin;
     return piece;
+  }
+
+  static Copies inner_copies(const Copies& family, std::vector<uint32_t> offsets, uint32_t length) {
+    for (uint32_t& offset : offsets) offset += family.starts[0];
+    return {length, std::move(offsets)};
   }
 
   // A copy that lies in a family stands for one in each of the family's copies.
@@ -82,16 +91,19 @@ class Planner {
       if (owner_[start] == free_node) {
         pieces[0].starts.push_back(start);
       } else {
-        offsets_by_family[owner_[start]].push_back(start - plan_.families[owner_[start]].starts[0]);
+        offsets_by_family[owner_[start]].push_back(start -
+                                                   chosen_.families[owner_[start]].starts[0]);
       }
     }
     int64_t to_beat = 0;
     for (const auto& [number, offsets] : offsets_by_family) {
-      const Copies& family = plan_.families[number];
+      const Copies& family = chosen_.families[number];
       budget_ -= std::ssize(family.starts) * std::ssize(offsets);
       // A whole layer is easier to read and to fuse than its pieces.
-      to_beat += family.saving() + std::max(options_.fold.min_nodes, family.length / 8);
-      if (options_.searches_bodies) to_beat += best_saving({repeat.length, offsets});
+      to_beat += nodes_.weights.saving(family) + std::max(options_.min_nodes, family.length / 8) +
+                 safety_.target().body_cost;
+      if (options_.searches_bodies)
+        to_beat += best_saving(inner_copies(family, offsets, repeat.length));
       uint32_t done = 0;
       for (const uint32_t offset : offsets) {
         for (const uint32_t start : family.starts) pieces[0].starts.push_back(start + offset);
@@ -106,13 +118,13 @@ class Planner {
     std::ranges::sort(pieces[0].starts);
     Confirmed confirmed;
     for (const Copies& piece : pieces) confirmed.add(confirmer_.confirm(piece));
-    if (notes_refusals) std::ranges::move(confirmed.kept_out, std::back_inserter(plan_.kept_out));
-    if (confirmed.saving() <= to_beat) return false;
+    if (notes_refusals) std::ranges::move(confirmed.kept_out, std::back_inserter(chosen_.kept_out));
+    if (confirmed.saving(nodes_.weights) <= to_beat) return false;
     for (const auto& [number, offsets] : offsets_by_family)
-      assign(std::exchange(plan_.families[number], {}), free_node);
+      assign(std::exchange(chosen_.families[number], {}), free_node);
     for (Copies& family : confirmed.families) {
-      assign(family, static_cast<uint32_t>(plan_.families.size()));
-      plan_.families.push_back(std::move(family));
+      assign(family, static_cast<uint32_t>(chosen_.families.size()));
+      chosen_.families.push_back(std::move(family));
     }
     return true;
   }
@@ -125,11 +137,12 @@ class Planner {
   }
 
   NodeSequence& nodes_;
-  const PlanOptions& options_;
+  const Safety& safety_;
+  const SearchOptions& options_;
   int64_t budget_;
   Confirmer confirmer_;
   // A family that has been cut up stays here without copies.
-  Confirmed plan_;
+  Confirmed chosen_;
   std::vector<uint32_t> owner_;
   // The nodes whose owner has changed in this round, so that its repeats no longer describe them.
   std::vector<bool> changed_;
@@ -137,7 +150,7 @@ class Planner {
 
 }  // namespace
 
-void align_to_fewest_crossings(const NodeSequence& nodes, Repeat& repeat) {
+void align_to_fewest_crossings(const NodeSequence& nodes, const Safety& safety, Repeat& repeat) {
   // A few copies, spread evenly, speak for all.
   const size_t step = std::max<size_t>(repeat.starts.size() / 8, 1);
   std::pair<uint64_t, uint32_t> best{UINT64_MAX, 0};
@@ -149,6 +162,7 @@ void align_to_fewest_crossings(const NodeSequence& nodes, Repeat& repeat) {
       const bool splits_scope =
           !nodes.scope.empty() && (nodes.scope[begin] != 0 || nodes.scope[end] != 0);
       crossings += nodes.crossing[begin] + nodes.crossing[end] + (splits_scope ? 2 : 0);
+      if (safety.is_sealed(begin) || safety.is_sealed(end)) crossings += nodes.size();
     }
     best = std::min(best, {crossings, shift});
   }
@@ -156,8 +170,8 @@ void align_to_fewest_crossings(const NodeSequence& nodes, Repeat& repeat) {
   repeat.slack = 0;
 }
 
-Confirmed plan_regions(NodeSequence& nodes, const PlanOptions& options) {
-  return Planner(nodes, options).plan();
+Confirmed choose_families(NodeSequence& nodes, const Safety& safety, const SearchOptions& options) {
+  return FamilyChooser(nodes, safety, options).choose();
 }
 
 }  // namespace refold::detail

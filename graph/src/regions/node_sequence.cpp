@@ -2,12 +2,35 @@
 
 #include <numeric>
 
-namespace refold::detail {
+#include "regions/lifting.h"
 
-NodeSequence::NodeSequence(BodyShapes& shapes, const Program& program, const KnownGraph& known)
+namespace refold::detail {
+namespace {
+
+// A node weighs what its inner graphs do.
+Weights weights_with_inner_graphs(const Program& program, const Graph& graph) {
+  Weights weights{{0}};
+  for (const Node& node : graph.nodes()) {
+    uint32_t weight = 1;
+    for (const Operand operand : graph.operands(node)) {
+      if (operand.kind() == Operand::Kind::graph)
+        weight += weights_with_inner_graphs(program, program.graph(operand.graph())).before.back();
+    }
+    weights.before.push_back(weights.before.back() + weight);
+  }
+  return weights;
+}
+
+}  // namespace
+
+NodeSequence::NodeSequence(BodyShapes& shapes, const Program& program, const KnownGraph& known,
+                           const Target& target, bool lifts_numbers)
     : graph(known.graph),
       facts(known.facts),
-      encoder(shapes, program, graph, facts.values, &facts) {
+      encoder(shapes, program, graph, facts.values, &facts,
+              {target.renames_symbols,
+               lifts_numbers ? find_liftable(program.context(), known) : std::vector<bool>()}) {
+  if (target.compiles_pieces) weights = weights_with_inner_graphs(program, graph);
   find_scopes();
   find_tokens();
   find_lifetimes();
@@ -46,7 +69,7 @@ void NodeSequence::find_tokens() {
     encoder.interval(at, at + 1, encoding);
     if (!scope.empty() && scope[at] != 0) encoding.words.push_back(tokens[scope[at] - 1]);
     const Node& node = graph.nodes()[at];
-    if (node.op->higher_order == HigherOrder::invoke_subgraph) {
+    if (is_call(node)) {
       const GraphId body = graph.operands(node).front().graph();
       ++calls[body];
       encoding.words.push_back(index(body));
@@ -78,10 +101,13 @@ void NodeSequence::find_lifetimes() {
   }
   // A cut between a tensor and a write to it would keep that write in the caller.
   constexpr uint32_t write_weight = 3;
+  written_until.assign(encoder.storage_count(), 0);
   for (uint32_t at = 0; at < size(); ++at) {
     for (const StorageId written : facts.written(NodeId{at})) {
       const uint32_t storage = encoder.storage(written);
-      if (storage == RegionEncoder::no_storage || storage_defined_by[storage] == 0) continue;
+      if (storage == RegionEncoder::no_storage) continue;
+      written_until[storage] = at + 1;
+      if (storage_defined_by[storage] == 0) continue;
       crossing[storage_defined_by[storage]] += write_weight;
       crossing[at + 1] -= write_weight;
     }
@@ -107,6 +133,11 @@ void NodeSequence::find_metadata_changes() {
     }
   }
   for (const ValueId input : graph.inputs()) note(input);
+}
+
+const TensorMeta* NodeSequence::meta(ValueId value) const {
+  const Argument& fact = facts.value(value);
+  return fact.is_tensor() ? &encoder.program().context().meta(fact.tensor().meta) : nullptr;
 }
 
 ValueId NodeSequence::counterpart(ValueId value, uint32_t first, uint32_t start) const {

@@ -1,7 +1,10 @@
+// Maximal repeats from the LCP intervals of a suffix array (Abouelhoda, Kurtz and Ohlebusch), taken
+// greedily from a heap whose scores are refreshed lazily.
+//
 // Each range of the suffix array whose suffixes share a prefix is a candidate. Neighbours in that
 // range that are `p` apart in the text mark a run of period `p`, and a copy is then one period
 // long. Candidates are scored from that alone, and their copies are listed only when they reach the
-// top.
+// top. No shared prefix holds a gap, since each gap becomes a token of its own.
 #include "regions/repeats.h"
 
 #include <algorithm>
@@ -12,8 +15,8 @@
 namespace refold::detail {
 
 RepeatFinder::RepeatFinder(std::span<const uint32_t> tokens, std::span<const uint32_t> positions,
-                           uint32_t alphabet, uint32_t min_length)
-    : min_length_(min_length) {
+                           uint32_t alphabet, const Weights& weights, uint32_t min_weight)
+    : weights_(weights), min_weight_(min_weight) {
   // A token that occurs once is a gap too, and a stretch that is too short can hold no repeat.
   std::vector<uint8_t> occurrences(alphabet);
   for (const uint32_t token : tokens) {
@@ -23,7 +26,7 @@ RepeatFinder::RepeatFinder(std::span<const uint32_t> tokens, std::span<const uin
   for (size_t begin = 0, end = 0; begin < tokens.size(); begin = end + 1) {
     for (end = begin; end < tokens.size() && tokens[end] != gap && occurrences[tokens[end]] > 1;)
       ++end;
-    if (end - begin < min_length) continue;
+    if (end == begin || weights.of(positions[begin], end - begin) < min_weight) continue;
     text.insert(text.end(), tokens.begin() + begin, tokens.begin() + end);
     positions_.insert(positions_.end(), positions.begin() + begin, positions.begin() + end);
     text.push_back(alphabet++);
@@ -45,7 +48,8 @@ void RepeatFinder::collect(std::span<const uint32_t> text, std::span<const uint3
   std::vector<Open> open{{0, 0, gap, false}};
   const auto token_before = [&](uint32_t at) { return at == 0 ? gap : text[at - 1]; };
   for (uint32_t rank = 1; rank <= text.size(); ++rank) {
-    const uint32_t common = rank < text.size() && shared[rank] >= min_length_ ? shared[rank] : 0;
+    const uint32_t common =
+        rank < text.size() && weight_at(rank, shared[rank]) >= min_weight_ ? shared[rank] : 0;
     Open closed{common, rank - 1, gap, false};
     while (open.back().shared > common) {
       const Open top = open.back();
@@ -67,16 +71,17 @@ void RepeatFinder::collect(std::span<const uint32_t> text, std::span<const uint3
 void RepeatFinder::offer(Candidate candidate, uint32_t period) {
   int64_t count = candidate.last - candidate.first;
   candidate.length = std::min(candidate.shared, period);
-  if (period < min_length_) {
+  const uint32_t weight = weight_at(candidate.first, candidate.length);
+  if (weight < min_weight_) {
     // Too short to be a body: about as many periods to a body as there are calls leaves the least.
-    const auto ideal = static_cast<uint32_t>(std::sqrt(static_cast<double>(count * period)));
-    candidate.length = (std::max(ideal, min_length_) + period - 1) / period * period;
+    const auto ideal = static_cast<uint32_t>(std::sqrt(static_cast<double>(count * weight)));
+    candidate.length = (std::max(ideal, min_weight_) + weight - 1) / weight * period;
     if (candidate.length > candidate.shared) return;
     count = (count * period + candidate.shared - period) / candidate.length;
   }
   // A longer match with the same period has fewer copies, and nothing else.
   if (candidate.shared >= candidate.length + 2 * period && period < candidate.shared) return;
-  candidate.saving = (count - 1) * candidate.length - count;
+  candidate.saving = (count - 1) * weight_at(candidate.first, candidate.length) - count;
   if (candidate.saving > 0) heap_.push_back(candidate);
 }
 
@@ -109,10 +114,10 @@ std::optional<Repeat> RepeatFinder::next(const std::vector<bool>& taken, int64_t
     Candidate candidate = heap_.back();
     heap_.pop_back();
     Repeat repeat = copies_of(candidate, taken, budget);
-    if (repeat.saving() <= 0) continue;
-    if (heap_.empty() || repeat.saving() >= std::min(candidate.saving, heap_.front().saving))
-      return repeat;
-    candidate.saving = repeat.saving();
+    const int64_t saving = weights_.saving(repeat);
+    if (saving <= 0) continue;
+    if (heap_.empty() || saving >= std::min(candidate.saving, heap_.front().saving)) return repeat;
+    candidate.saving = saving;
     heap_.push_back(candidate);
     std::push_heap(heap_.begin(), heap_.end());
   }

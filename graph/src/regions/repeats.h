@@ -14,9 +14,24 @@ struct Copies {
   uint32_t length = 0;
   /// Ascending, and far enough apart for the runs not to overlap.
   std::vector<uint32_t> starts;
+};
 
-  /// The nodes that one body and a call for each copy would save.
-  int64_t saving() const { return (std::ssize(starts) - 1) * length - std::ssize(starts); }
+/// What the nodes of a graph cost to compile.
+struct Weights {
+  uint32_t of(uint32_t start, uint32_t length) const {
+    return before.empty() ? length : before[start + length] - before[start];
+  }
+  /// That of one copy.
+  uint32_t of(const Copies& copies) const {
+    return copies.starts.empty() ? 0 : of(copies.starts[0], copies.length);
+  }
+  /// What one body and a call for each copy would save.
+  int64_t saving(const Copies& copies) const {
+    return (std::ssize(copies.starts) - 1) * of(copies) - std::ssize(copies.starts);
+  }
+
+  /// By cut, the weight of the nodes before it. Empty if each weighs one.
+  std::vector<uint32_t> before;
 };
 
 struct Repeat : Copies {
@@ -31,7 +46,7 @@ class RepeatFinder {
 
   /// `tokens[i]` belongs to the node `positions[i]`, and is below `alphabet` unless it is a gap.
   RepeatFinder(std::span<const uint32_t> tokens, std::span<const uint32_t> positions,
-               uint32_t alphabet, uint32_t min_length);
+               uint32_t alphabet, const Weights& weights, uint32_t min_weight);
 
   /// The next repeat, without the copies that touch a node which is `taken`. Empty when there are
   /// no more, or when `budget`, which counts the nodes that were looked at, has run out.
@@ -56,7 +71,12 @@ class RepeatFinder {
   Repeat copies_of(const Candidate& candidate, const std::vector<bool>& taken,
                    int64_t& budget) const;
 
-  uint32_t min_length_;
+  uint32_t weight_at(uint32_t rank, uint32_t length) const {
+    return length == 0 ? 0 : weights_.of(positions_[suffixes_[rank]], length);
+  }
+
+  const Weights& weights_;
+  uint32_t min_weight_;
   std::vector<uint32_t> positions_;
   std::vector<uint32_t> suffixes_;
   std::vector<Candidate> heap_;

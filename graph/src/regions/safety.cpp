@@ -1,219 +1,194 @@
-// Equal encodings mean equal storage patterns, so what the first copy does with storages, all do.
-// What lies around a copy, its scope and earlier changes of metadata, is checked for each.
+// The rules that concern a family's calls as a whole: their seals, effects and gradients.
 #include "regions/safety.h"
 
 #include <set>
 
+#include "regions/objections.h"
+
 namespace refold::detail {
 namespace {
 
-bool depends_on_data(const NodeSequence& nodes, ValueId id) {
-  const ShapeEnv& shapes = nodes.encoder.program().mode().shapes();
-  const Argument& value = nodes.facts.value(id);
-  if (value.is_symbolic_scalar()) return shapes.depends_on_data(value.expr());
-  if (!value.is_tensor() || !is_symbolic(value.tensor().meta)) return false;
-  const TensorMeta& meta = shapes.context().meta(value.tensor().meta);
-  const auto from_data = [&](SymInt size) {
-    return size.is_symbolic() && shapes.depends_on_data(size.expr());
-  };
-  return from_data(meta.offset) || std::ranges::any_of(meta.sizes, from_data);
+void keep_copies(EqualCopies& copies, const std::vector<bool>& is_kept) {
+  EqualCopies kept{{copies.length}};
+  for (size_t copy = 0; copy < copies.starts.size(); ++copy) {
+    if (!is_kept[copy]) continue;
+    kept.starts.push_back(copies.starts[copy]);
+    kept.operands.push_back(std::move(copies.operands[copy]));
+  }
+  copies = std::move(kept);
 }
 
-class Inspection {
- public:
-  Inspection(const NodeSequence& nodes, const Copies& copies)
-      : nodes_(nodes), copies_(copies), begin_(copies.starts[0]), end_(begin_ + copies.length) {}
-
-  std::vector<Objection> run() && {
-    for (uint32_t at = begin_; at < end_; ++at) check_node(at);
-    check_scopes();
-    if (!nodes_.changed_at.empty()) check_earlier_changes();
-    // Keeping those nodes out changes what the pieces return, so that waits for the pieces.
-    if (found_.empty()) check_outputs();
-    std::ranges::stable_sort(found_, {}, &Objection::offset);
-    const auto repeated = std::ranges::unique(found_, {}, &Objection::offset);
-    found_.erase(repeated.begin(), repeated.end());
-    return std::move(found_);
-  }
-
- private:
-  void object(uint32_t position, RefusalReason reason) {
-    found_.push_back({position - begin_, reason});
-  }
-
-  bool is_from_outside(uint32_t storage) const {
-    return storage == RegionEncoder::no_storage || nodes_.storage_defined_by[storage] <= begin_;
-  }
-
-  // PyTorch has no `invoke_subgraph` for a tensor that is lazily conjugated or negated.
-  bool is_plain_tensor(ValueId id) const {
-    const Argument& value = nodes_.facts.value(id);
-    if (!value.is_tensor()) return false;
-    const TensorMeta& meta = nodes_.encoder.program().context().meta(value.tensor().meta);
-    return !meta.conjugate && !meta.negative;
-  }
-
-  void check_node(uint32_t at) {
-    const NodeFacts& facts = nodes_.facts.nodes[at];
-    if (facts.failed) return object(at, RefusalReason::failed_node);
-    if (has(facts.effects, Effects::unknown)) return object(at, RefusalReason::unknown_operator);
-    if (is_data_dependent(nodes_, at)) return object(at, RefusalReason::data_dependent);
-    if (nodes_.graph.nodes()[at].op->higher_order == HigherOrder::with_effects &&
-        nodes_.encoder.program().source()) {
-      return object(at, RefusalReason::effect_token);
-    }
-    for (const StorageId written : nodes_.facts.written(NodeId{at})) {
-      if (is_from_outside(nodes_.encoder.storage(written)))
-        return object(at, RefusalReason::writes_input);
-    }
-    for (const Operand operand : nodes_.graph.operands(nodes_.graph.nodes()[at])) {
-      if (!operand.is_value() || nodes_.defined_by(operand.value()) > begin_) continue;
-      const Argument& value = nodes_.facts.value(operand.value());
-      if (!is_plain_tensor(operand.value()) && value.kind() != ArgumentKind::integer &&
-          value.kind() != ArgumentKind::sym_int) {
-        return object(at, RefusalReason::unsupported_value);
-      }
-    }
-    const bool changes_input = facts.changed_metadata && [&] {
-      const std::span<const Operand> operands = nodes_.graph.operands(nodes_.graph.nodes()[at]);
-      return operands.empty() || !operands[0].is_value() ||
-             is_from_outside(nodes_.encoder.storage(operands[0].value()));
-    }();
-    if (changes_input) object(at, RefusalReason::changes_metadata);
-  }
-
-  // Inside a vmap scope, metadata hides a dimension, so no boundary may lie there.
-  bool is_sealed(uint32_t cut) const {
-    for (uint32_t opened = nodes_.scope[cut]; opened != 0; opened = nodes_.scope[opened - 1]) {
-      if (has(nodes_.graph.nodes()[opened - 1].op->effects, Effects::opens_scope)) return true;
-    }
-    return false;
-  }
-
-  void check_scopes() {
-    if (nodes_.scope.empty()) return;
-    std::vector<uint32_t> unclosed;
-    for (uint32_t at = begin_; at < end_; ++at) {
-      const Effects effects = nodes_.facts.nodes[at].effects;
-      if (unclosed.empty() && (is_sealed(at) || has(effects, Effects::closes_scope))) {
-        object(at, RefusalReason::splits_scope);
-      } else if (has(effects, Effects::opens_scope)) {
-        unclosed.push_back(at);
-      } else if (has(effects, Effects::closes_scope)) {
-        unclosed.pop_back();
-      }
-    }
-    for (const uint32_t at : unclosed) object(at, RefusalReason::splits_scope);
-  }
-
-  // The metadata that was compared is that of each value's definition.
-  void check_earlier_changes() {
-    for (const uint32_t start : copies_.starts) {
-      for (uint32_t offset = 0; offset < copies_.length; ++offset) {
-        for (const Operand operand : nodes_.graph.operands(nodes_.graph.nodes()[start + offset])) {
-          if (operand.is_value() && nodes_.is_changed_before(operand.value(), start)) {
-            object(begin_ + offset, RefusalReason::changes_metadata);
-          }
-        }
-      }
-    }
-  }
-
-  void check_outputs() {
-    const std::vector<ValueId> outputs = nodes_.outputs(copies_);
-    std::set<uint32_t> returned;
-    for (const ValueId output : outputs) {
-      const uint32_t producer = nodes_.defined_by(output) - 1;
-      const uint32_t storage = nodes_.encoder.storage(output);
-      if (!is_plain_tensor(output)) {
-        object(producer, RefusalReason::unsupported_value);
-      } else if (is_from_outside(storage)) {
-        object(producer, RefusalReason::result_aliases_input);
-      } else if (!returned.insert(storage).second) {
-        object(producer, RefusalReason::results_alias);
-      } else if (nodes_.is_changed_before(output, end_)) {
-        object(nodes_.changed_at[index(output)], RefusalReason::changes_metadata);
-      }
-    }
-    if (outputs.empty()) object(end_ - 1, RefusalReason::no_results);
-  }
-
-  const NodeSequence& nodes_;
-  const Copies& copies_;
-  uint32_t begin_;
-  uint32_t end_;
-  std::vector<Objection> found_;
-};
+std::vector<ValueId> results_of_copy(const NodeSequence& nodes, const Copies& copies, size_t copy,
+                                     std::vector<ValueId> outputs) {
+  for (ValueId& output : outputs)
+    output = nodes.counterpart(output, copies.starts[0], copies.starts[copy]);
+  return outputs;
+}
 
 }  // namespace
 
-bool is_data_dependent(const NodeSequence& nodes, uint32_t position) {
-  const Node& node = nodes.graph.nodes()[position];
-  // Even where refold knows the contents, a compiler that traces the body does not.
-  if (node.result_count == 1 && !nodes.facts.value(node.result()).is_tensor() &&
-      (node.op->name() == "aten.item" || node.op->name() == "aten._local_scalar_dense")) {
-    return true;
+Safety::Safety(const NodeSequence& nodes, const Target& target, const FoldOptions& options)
+    : nodes_(nodes), target_(target), options_(options), seals_(find_seals(nodes, target)) {
+  if (target.is_differentiated) gradients_.emplace(nodes);
+}
+
+std::optional<Objection> Safety::remove_sealed_copies(EqualCopies& copies) const {
+  if (seals_.by_cut.empty()) return std::nullopt;
+  const auto has_open_ends = [&](uint32_t start) {
+    return !is_sealed(start) && !is_sealed(start + copies.length);
+  };
+  const bool most_are_open =
+      2 * std::ranges::count_if(copies.starts, has_open_ends) > std::ssize(copies.starts);
+  std::optional<Objection> objection;
+  std::vector<bool> is_kept;
+  for (const uint32_t start : copies.starts) {
+    const auto cuts = std::span(seals_.by_cut).subspan(start, copies.length + 1);
+    is_kept.push_back(most_are_open ? has_open_ends(start)
+                                    : std::ranges::count_if(cuts, std::logical_not()) >= 2);
+    if (is_kept.back() || objection) continue;
+    const Seal& seal = cuts.front() ? *cuts.front() : *cuts.back();
+    objection = {0, seal.reason, seal.node};
   }
-  bool gives = false;
-  for (uint32_t at = 0; at < node.result_count; ++at)
-    gives = gives || depends_on_data(nodes, node.result(at));
-  const bool asserts = has(nodes.facts.nodes[position].effects, Effects::ordered);
-  if (!gives && !asserts) return false;
-  const bool takes = std::ranges::any_of(nodes.graph.operands(node), [&](Operand operand) {
-    return operand.is_value() && depends_on_data(nodes, operand.value());
-  });
-  return takes ? asserts : gives;
+  keep_copies(copies, is_kept);
+  return objection;
 }
 
-std::vector<Objection> find_objections(const NodeSequence& nodes, const Copies& copies) {
-  return Inspection(nodes, copies).run();
+std::vector<Objection> Safety::objections(const EqualCopies& copies) const {
+  const std::vector<Objection> found = find_objections(nodes_, target_, seals_, copies);
+  return found.empty() ? partial_gradients(copies) : found;
 }
 
-std::vector<Objection> find_partial_gradients(const NodeSequence& nodes, const Copies& copies,
-                                              std::span<const std::vector<ValueId>> operands,
-                                              const FoldOptions& options) {
-  if (!options.find_partial_gradient) return {};
-  const std::vector<ValueId> outputs = nodes.outputs(copies);
-  FoldOptions::Tags operand_tags;
-  FoldOptions::Tags result_tags(outputs.size());
+bool Safety::has_tensor_operand(const EqualCopies& copies) const {
+  return std::ranges::any_of(copies.operands[0],
+                             [&](ValueId input) { return nodes_.meta(input) != nullptr; });
+}
+
+bool Safety::takes_gradient(std::span<const ValueId> operands) const {
+  return gradients_ && std::ranges::any_of(operands, [&](ValueId operand) {
+           return gradients_->may_need_gradient(operand);
+         });
+}
+
+// The backward pass of `invoke_subgraph` wants one plain gradient for each floating result.
+std::optional<size_t> Safety::partial_gradient(std::span<const ValueId> operands,
+                                               std::span<const ValueId> results) const {
+  if (options_.find_partial_gradient) {
+    const auto tags_of = [&](std::span<const ValueId> values) {
+      FoldOptions::Tags tags;
+      for (const ValueId value : values) tags.push_back(nodes_.graph.label(value).tag);
+      return tags;
+    };
+    return options_.find_partial_gradient(tags_of(operands), tags_of(results));
+  }
+  if (!takes_gradient(operands)) return std::nullopt;
+  // The last result is the one that goes on to the next block.
+  std::optional<uint32_t> usual;
+  for (size_t at = results.size(); at-- > 0;) {
+    const TensorMeta& meta = *nodes_.meta(results[at]);
+    if (category(meta.dtype) < DTypeCategory::floating) continue;
+    const uint32_t outputs = gradients_->reached_from(results[at]);
+    if (category(meta.dtype) == DTypeCategory::complex || !meta.requires_grad) return at;
+    if (outputs == Gradients::no_outputs || usual.value_or(outputs) != outputs) return at;
+    usual = outputs;
+  }
+  return std::nullopt;
+}
+
+std::vector<Objection> Safety::partial_gradients(const EqualCopies& copies) const {
+  if (target_.compiles_pieces || (!gradients_ && !options_.find_partial_gradient)) return {};
+  const std::vector<ValueId> outputs = nodes_.outputs(copies);
   for (size_t copy = 0; copy < copies.starts.size(); ++copy) {
-    operand_tags.clear();
-    for (const ValueId operand : operands[copy])
-      operand_tags.push_back(nodes.graph.label(operand).tag);
-    std::ranges::transform(outputs, result_tags.begin(), [&](ValueId output) {
-      return nodes.graph.label(nodes.counterpart(output, copies.starts[0], copies.starts[copy]))
-          .tag;
-    });
-    if (const std::optional<size_t> position =
-            options.find_partial_gradient(operand_tags, result_tags)) {
-      return {{nodes.defined_by(outputs.at(*position)) - 1 - copies.starts[0],
+    if (const std::optional<size_t> position = partial_gradient(
+            copies.operands[copy], results_of_copy(nodes_, copies, copy, outputs))) {
+      return {{nodes_.defined_by(outputs.at(*position)) - 1 - copies.starts[0],
                RefusalReason::partial_gradient}};
     }
   }
   return {};
 }
 
-std::optional<Objection> remove_copies_with_lost_effects(
-    const NodeSequence& nodes, Copies& copies, std::span<const std::vector<ValueId>> operands) {
-  const auto facts = std::span(nodes.facts.nodes).subspan(copies.starts[0], copies.length);
-  const auto effect = std::ranges::find_if(facts, [](const NodeFacts& node) {
-    return has(node.effects, Effects::random | Effects::ordered);
-  });
-  if (effect == facts.end()) return std::nullopt;
-  std::optional<Objection> objection;
-  std::set<std::vector<ValueId>> seen;
-  std::vector<uint32_t> kept;
-  for (size_t copy = 0; copy < copies.starts.size(); ++copy) {
-    const bool is_used = !nodes.outputs({copies.length, {copies.starts[copy]}}).empty();
-    if (is_used && seen.insert(operands[copy]).second) {
-      kept.push_back(copies.starts[copy]);
-    } else {
-      objection = {static_cast<uint32_t>(effect - facts.begin()),
-                   is_used ? RefusalReason::repeated_effect : RefusalReason::no_results};
+std::vector<uint32_t> Safety::unreached(std::span<const ValueId> results) const {
+  std::vector<uint32_t> positions;
+  for (uint32_t at = 0; at < results.size(); ++at) {
+    if (nodes_.meta(results[at]) != nullptr && gradients_->may_need_gradient(results[at]) &&
+        gradients_->reached_from(results[at]) == Gradients::no_outputs) {
+      positions.push_back(at);
     }
   }
-  copies.starts = std::move(kept);
+  return positions;
+}
+
+// A function detaches the results that no gradient reaches, so all its calls must agree on those.
+std::optional<Objection> Safety::remove_other_gradients(EqualCopies& copies) const {
+  if (!gradients_) return std::nullopt;
+  const std::vector<ValueId> outputs = nodes_.outputs(copies);
+  std::vector<std::vector<uint32_t>> patterns;
+  patterns.reserve(copies.starts.size());
+  for (size_t copy = 0; copy < copies.starts.size(); ++copy)
+    patterns.push_back(unreached(results_of_copy(nodes_, copies, copy, outputs)));
+  const std::vector<uint32_t>& usual = patterns[(patterns.size() - 1) / 2];
+  std::vector<bool> is_kept;
+  std::vector<uint32_t> odd;
+  for (const std::vector<uint32_t>& pattern : patterns) {
+    is_kept.push_back(pattern == usual);
+    std::ranges::set_symmetric_difference(pattern, usual, std::back_inserter(odd));
+  }
+  if (odd.empty()) return std::nullopt;
+  const Objection objection{nodes_.defined_by(outputs[odd[0]]) - 1 - copies.starts[0],
+                            RefusalReason::partial_gradient};
+  keep_copies(copies, is_kept);
   return objection;
+}
+
+bool Safety::could_lose_effect(uint32_t begin, uint32_t end) const {
+  return !target_.compiles_pieces &&
+         std::any_of(nodes_.facts.nodes.begin() + begin, nodes_.facts.nodes.begin() + end,
+                     [](const NodeFacts& node) {
+                       return has(node.effects, Effects::random | Effects::ordered);
+                     });
+}
+
+// A compiler takes a call for pure, so it may drop one that is unused, or merge two.
+std::optional<Objection> Safety::remove_lost_effects(EqualCopies& copies) const {
+  const uint32_t first = copies.starts[0];
+  uint32_t offset = 0;
+  while (offset < copies.length && !could_lose_effect(first + offset, first + offset + 1)) ++offset;
+  if (offset == copies.length) return std::nullopt;
+  std::optional<Objection> objection;
+  std::set<std::vector<ValueId>> seen;
+  std::vector<bool> is_kept;
+  for (size_t copy = 0; copy < copies.starts.size(); ++copy) {
+    const bool is_used = !nodes_.outputs({copies.length, {copies.starts[copy]}}).empty();
+    is_kept.push_back(is_used && seen.insert(copies.operands[copy]).second);
+    if (!is_kept.back())
+      objection = {offset, is_used ? RefusalReason::repeated_effect : RefusalReason::no_results};
+  }
+  keep_copies(copies, is_kept);
+  return objection;
+}
+
+std::optional<Objection> Safety::remove_unsafe_calls(EqualCopies& copies) const {
+  return target_.compiles_pieces ? remove_other_gradients(copies) : remove_lost_effects(copies);
+}
+
+void Safety::protect_gradients(std::span<const Run> runs, PlannedGraph& body) const {
+  const Run& first = runs.front();
+  if (!takes_gradient(first.operands)) return;
+  if (target_.compiles_pieces) body.detached_results = unreached(first.results);
+  std::set<uint32_t> written;
+  for (uint32_t at = first.begin; at < first.end; ++at) {
+    for (const StorageId storage : nodes_.facts.written(NodeId{at}))
+      written.insert(nodes_.encoder.storage(storage));
+  }
+  for (uint32_t at = 0; at < first.operands.size(); ++at) {
+    const auto is_overwritten = [&](const Run& run) {
+      return nodes_.is_written_from(run.operands[at], run.end);
+    };
+    if (!written.contains(nodes_.storage(first.operands[at])) &&
+        std::ranges::any_of(runs, is_overwritten)) {
+      body.copied_operands.push_back(at);
+    }
+  }
 }
 
 }  // namespace refold::detail

@@ -1,8 +1,9 @@
-// The conditions under which equal copies may become calls of one body.
+// A target's rules, applied to one graph. Nothing else decides whether a call is safe.
 #pragma once
 
-#include "refold/graph/analysis.h"
-#include "regions/node_sequence.h"
+#include "refold/graph/plan.h"
+#include "regions/gradients.h"
+#include "regions/seals.h"
 
 namespace refold::detail {
 
@@ -10,23 +11,56 @@ namespace refold::detail {
 struct Objection {
   uint32_t offset;
   RefusalReason reason;
+  /// The position of the node at fault, if that is another.
+  std::optional<uint32_t> cause;
+  /// False if it only follows from another objection.
+  bool is_reported = true;
 };
 
-/// In order, at most one for each node. The copies must have equal encodings. The pieces between
-/// these nodes have boundaries of their own, and must be checked again.
-std::vector<Objection> find_objections(const NodeSequence& nodes, const Copies& copies);
+/// Copies with equal encodings.
+struct EqualCopies : Copies {
+  /// For each copy, the values that it takes from outside.
+  std::vector<std::vector<ValueId>> operands;
+};
 
-/// Removes the copies whose calls a compiler could drop or merge although they have effects, and
-/// says why. `operands[i]` are the inputs of copy `i`.
-std::optional<Objection> remove_copies_with_lost_effects(
-    const NodeSequence& nodes, Copies& copies, std::span<const std::vector<ValueId>> operands);
+class Safety {
+ public:
+  /// All three must outlive it.
+  Safety(const NodeSequence& nodes, const Target& target, const FoldOptions& options);
 
-/// Asks `FoldOptions::find_partial_gradient` about each copy.
-std::vector<Objection> find_partial_gradients(const NodeSequence& nodes, const Copies& copies,
-                                              std::span<const std::vector<ValueId>> operands,
-                                              const FoldOptions& options);
+  const Target& target() const { return target_; }
+  const std::string& obstacle() const { return seals_.obstacle; }
+  bool is_sealed(uint32_t cut) const { return seals_.at(cut) != nullptr; }
 
-/// Whether the node makes, or asserts on, a size or a scalar that only data decides.
-bool is_data_dependent(const NodeSequence& nodes, uint32_t position);
+  /// Removes the copies that are sealed at an end, unless it is better to shrink all, and says why.
+  std::optional<Objection> remove_sealed_copies(EqualCopies& copies) const;
+  /// In order, at most one for each node. The pieces between these nodes have boundaries of their
+  /// own, and must be checked again.
+  std::vector<Objection> objections(const EqualCopies& copies) const;
+  /// PyTorch finds the mode to trace a body in from its tensor operands, so there must be one.
+  bool has_tensor_operand(const EqualCopies& copies) const;
+  /// Removes the copies whose calls would be wrong beside the others, and says why.
+  std::optional<Objection> remove_unsafe_calls(EqualCopies& copies) const;
+  /// Whether a compiler could wrongly merge two calls of these nodes that have equal operands.
+  bool could_lose_effect(uint32_t begin, uint32_t end) const;
+
+  /// Fills in what a body must detach, and what its calls must copy. `runs` are all its calls.
+  void protect_gradients(std::span<const Run> runs, PlannedGraph& body) const;
+
+ private:
+  std::vector<Objection> partial_gradients(const EqualCopies& copies) const;
+  std::optional<size_t> partial_gradient(std::span<const ValueId> operands,
+                                         std::span<const ValueId> results) const;
+  std::optional<Objection> remove_other_gradients(EqualCopies& copies) const;
+  std::optional<Objection> remove_lost_effects(EqualCopies& copies) const;
+  std::vector<uint32_t> unreached(std::span<const ValueId> results) const;
+  bool takes_gradient(std::span<const ValueId> operands) const;
+
+  const NodeSequence& nodes_;
+  const Target& target_;
+  const FoldOptions& options_;
+  Seals seals_;
+  std::optional<Gradients> gradients_;
+};
 
 }  // namespace refold::detail

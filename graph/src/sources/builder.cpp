@@ -1,5 +1,5 @@
-// A front end's own IR is kept as an ordinary graph whose facts are given. It is folded like any
-// other, and the answer is read off the folded graph by position.
+// A front end's own IR is kept as an ordinary graph whose nodes are all observed. It is planned
+// like any other, and the answer is the plan in the front end's tags.
 #include "refold/graph/builder.h"
 
 #include <fmt/core.h>
@@ -7,11 +7,12 @@
 #include <algorithm>
 
 #include "compare/difference.h"
-#include "transforms/folder.h"
+#include "refold/graph/graph_writer.h"
+#include "refold/graph/plan.h"
 
 namespace refold {
 
-struct GraphBuilder::State {
+struct GraphBuilder::State : detail::GraphWriter {
   explicit State(FakeMode& mode) : program(mode) {}
 
   void require_value(ValueId value) const {
@@ -54,76 +55,64 @@ struct GraphBuilder::State {
     return program.context().unknown_operator(node.op, names);
   }
 
-  ValueId note(ValueId id, const Argument& value) {
-    facts.values.push_back(value);
-    graph.record(id, value);
-    return id;
+  NewValue kept(const GraphBuilder::NewValue& given) {
+    const Argument value = lasting(given.value);
+    return {{program.keep(given.name), given.tag}, value, value};
   }
 
   Program program;
-  Graph graph;
-  GraphFacts facts;
   std::vector<Operand> outputs;
   std::vector<ValueId> last_results;
 };
 
 namespace {
 
-// Walks the folded program as if it were inlined, beside the original graph.
+// A nested body is planned in the first copy of its parent, and stands for one in every copy.
 class CallCollector {
  public:
-  CallCollector(const Graph& original, const detail::FoldedWithIds& folded)
-      : original_(original), program_(folded.folded.program), calls_(folded.bodies.size()) {
-    for (size_t number = 0; number < folded.bodies.size(); ++number)
-      numbers_[folded.bodies[number]] = number;
-  }
+  CallCollector(const Graph& graph, const detail::Plan& plan, std::span<const uint32_t> bodies)
+      : graph_(graph), plan_(plan), bodies_(bodies), calls_(bodies.size()) {}
 
   std::vector<std::vector<RegionCall>> collect() && {
-    std::vector<Tag> inputs;
-    for (const ValueId input : original_.inputs()) inputs.push_back(original_.label(input).tag);
-    walk(program_.root(), inputs, std::nullopt, 0);
+    walk(plan_.root(), 0, {}, std::nullopt);
     return std::move(calls_);
   }
 
  private:
-  // Returns the tags of the graph's outputs.
-  std::vector<Tag> walk(const Graph& graph, std::span<const Tag> inputs, std::optional<size_t> body,
-                        size_t call) {
-    std::vector<Tag> tags(graph.value_count(), no_tag);
-    for (size_t at = 0; at < inputs.size(); ++at) tags[index(graph.inputs()[at])] = inputs[at];
-    const auto tags_of = [&](std::span<const Operand> operands) {
-      std::vector<Tag> found(operands.size());
-      std::ranges::transform(operands, found.begin(),
-                             [&](Operand operand) { return tags[index(operand.value())]; });
-      return found;
+  // The copy of `caller` starts `shift` nodes after its first, and takes `operands`.
+  void walk(const detail::PlannedGraph& caller, int64_t shift, std::span<const ValueId> operands,
+            std::optional<size_t> parent) {
+    const size_t parent_call = parent ? calls_[*parent].size() - 1 : 0;
+    const auto in_this_copy = [&](ValueId value) {
+      if (!caller.run) return value;
+      const auto passed = std::ranges::find(caller.run->operands, value);
+      if (passed != caller.run->operands.end())
+        return operands[passed - caller.run->operands.begin()];
+      const uint32_t producer = index(graph_.producer(value));
+      return graph_.nodes()[producer + shift].result(index(value) -
+                                                     graph_.nodes()[producer].first_result);
     };
-    for (const Node& node : graph.nodes()) {
-      if (node.op->higher_order == HigherOrder::no) {
-        const Node& own = original_.nodes()[next_++];
-        for (uint32_t at = 0; at < node.result_count; ++at)
-          tags[index(node.result(at))] = original_.label(own.result(at)).tag;
-        continue;
-      }
-      const GraphId callee = graph.operands(node)[0].graph();
-      const size_t number = numbers_.at(callee);
-      RegionCall made{.operands = tags_of(graph.operands(node).subspan(1)),
-                      .parent = body,
-                      .parent_call = call};
-      const uint32_t first = next_;
-      made.results = walk(program_.graph(callee), made.operands, number, calls_[number].size());
-      for (uint32_t at = first; at < next_; ++at)
-        made.nodes.push_back(original_.label(NodeId{at}).tag);
-      std::ranges::copy(made.results, tags.begin() + node.first_result);
-      calls_[number].push_back(std::move(made));
+    for (const detail::PlannedCall& call : caller.calls) {
+      const auto number =
+          static_cast<size_t>(std::ranges::find(bodies_, call.body) - bodies_.begin());
+      RegionCall& made =
+          calls_[number].emplace_back(RegionCall{.parent = parent, .parent_call = parent_call});
+      for (uint32_t at = call.begin; at < call.end; ++at)
+        made.nodes.push_back(graph_.label(static_cast<NodeId>(at + shift)).tag);
+      std::vector<ValueId> passed;
+      for (const ValueId operand : call.operands)
+        made.operands.push_back(graph_.label(passed.emplace_back(in_this_copy(operand))).tag);
+      for (const ValueId result : call.results)
+        made.results.push_back(graph_.label(in_this_copy(result)).tag);
+      const detail::PlannedGraph& body = plan_.graphs[call.body];
+      walk(body, call.begin + shift - body.run->begin, passed, number);
     }
-    return tags_of(graph.outputs());
   }
 
-  const Graph& original_;
-  const Program& program_;
-  std::map<GraphId, size_t> numbers_;
+  const Graph& graph_;
+  const detail::Plan& plan_;
+  std::span<const uint32_t> bodies_;
   std::vector<std::vector<RegionCall>> calls_;
-  uint32_t next_ = 0;
 };
 
 }  // namespace
@@ -142,9 +131,7 @@ Operand GraphBuilder::constant(const Argument& attribute) {
 }
 
 ValueId GraphBuilder::add_input(const NewValue& input) {
-  const Argument value = state_->lasting(input.value);
-  return state_->note(state_->graph.add_input({state_->program.keep(input.name), input.tag}),
-                      value);
+  return state_->add_input(state_->kept(input));
 }
 
 std::span<const ValueId> GraphBuilder::add_node(const NewNode& node) {
@@ -157,26 +144,27 @@ std::span<const ValueId> GraphBuilder::add_node(const NewNode& node) {
       throw UsageError(fmt::format("{}: only a tensor can be written to", node.op));
     written.push_back(state.facts.value(value).tensor().storage);
   }
-  std::vector<Argument> results(node.results.size());
-  std::ranges::transform(node.results, results.begin(),
-                         [&](const NewValue& result) { return state.lasting(result.value); });
+  std::vector<State::NewValue> results;
+  results.reserve(node.results.size());
+  for (const NewValue& result : node.results) results.push_back(state.kept(result));
 
   const SettingsId settings = state.program.mode().settings_id();
-  state.graph.add_node(
-      {op,
-       node.operands,
-       {state.program.keep(node.name), node.tag},
-       state.program.keep(node.location),
-       settings == state.program.settings() ? std::nullopt : std::optional(settings)});
-  state.facts.nodes.push_back({settings, static_cast<uint32_t>(state.facts.writes.size()),
-                               static_cast<uint32_t>(written.size()), node.effects, true,
-                               node.changes_metadata});
-  state.facts.writes.insert(state.facts.writes.end(), written.begin(), written.end());
+  const Node& added = state.append(
+      {.op = op,
+       .operands = node.operands,
+       .label = {state.program.keep(node.name), node.tag},
+       .location = state.program.keep(node.location),
+       .settings = settings == state.program.settings() ? std::nullopt : std::optional(settings),
+       .observation = state.program.keep(detail::Observation{.effects = node.effects})},
+      results,
+      {.settings = settings,
+       .effects = node.effects,
+       .results_given = true,
+       .changed_metadata = node.changes_metadata},
+      written);
   state.last_results.clear();
-  for (size_t at = 0; at < results.size(); ++at) {
-    const Label label{state.program.keep(node.results[at].name), node.results[at].tag};
-    state.last_results.push_back(state.note(state.graph.add_result(label), results[at]));
-  }
+  for (uint32_t at = 0; at < added.result_count; ++at)
+    state.last_results.push_back(added.result(at));
   return state.last_results;
 }
 
@@ -192,11 +180,10 @@ Regions GraphBuilder::find_regions(const FoldOptions& options) const {
   Graph root = state_->graph;
   root.set_outputs(state_->outputs);
   program.set_root(program.add_graph(std::move(root)));
-  detail::FoldedWithIds folded = detail::fold_program(program, state_->facts, options, true);
-  Regions regions{CallCollector(program.root(), folded).collect(),
-                  std::move(folded.folded.analysis)};
-  regions.analysis.declared_pure.clear();
-  return regions;
+  const detail::Plan plan = detail::plan_folding(program, state_->facts, {}, options);
+  detail::Applied applied = detail::apply(program, plan);
+  return {CallCollector(program.root(), plan, applied.bodies).collect(),
+          std::move(applied.analysis)};
 }
 
 std::optional<Mismatch> GraphBuilder::first_mismatch(const GraphBuilder& other) const {

@@ -14,7 +14,7 @@
 #include <set>
 
 #include "ir/in_place_change.h"
-#include "ir/node_runner.h"
+#include "refold/graph/graph_writer.h"
 #include "refold/logging/metrics.h"
 
 namespace refold {
@@ -128,11 +128,9 @@ class Trace {
  private:
   using Identity = std::array<uint64_t, 3>;
 
-  struct OpenGraph {
+  struct OpenGraph : GraphWriter {
     uint64_t serial = 0;
     SettingsId settings{};
-    Graph graph;
-    GraphFacts facts;
     // As `facts.values`, but after any change of metadata in place.
     std::vector<Argument> current;
     // For a region, what each input stands for.
@@ -151,7 +149,7 @@ class Trace {
           fmt::format("regions are nested deeper than the limit of {}", Program::max_nesting));
     }
     static constinit std::atomic<uint64_t> last_serial{0};
-    return open_.emplace_back(OpenGraph{++last_serial, mode_.settings_id()});
+    return open_.emplace_back(OpenGraph{{}, ++last_serial, mode_.settings_id()});
   }
 
   static Value handle(const OpenGraph& graph, ValueId id) {
@@ -254,47 +252,51 @@ class Trace {
     return input;
   }
 
-  Label unique_label(OpenGraph& graph, std::string_view stem) {
+  Label unique_label(OpenGraph& graph, std::string_view stem, size_t pending = 0) {
     std::string name(stem);
-    for (size_t suffix = graph.graph.value_count(); graph.names.contains(name); ++suffix) {
+    for (size_t suffix = graph.graph.value_count() + pending; graph.names.contains(name);
+         ++suffix) {
       name = fmt::format("{}_{}", stem, suffix);
     }
     return {*graph.names.insert(program_.keep(name)).first};
   }
 
   ValueId add_input(OpenGraph& graph, std::string_view name, const Argument& value) {
-    graph.facts.values.push_back(value);
     graph.current.push_back(value);
-    return graph.graph.add_input(unique_label(graph, name));
+    return graph.add_input({unique_label(graph, name), value});
   }
 
   std::vector<Value> add_node(OpId op, std::span<const Operand> operands,
                               const CallResult& result) {
     OpenGraph& open = open_.back();
     const SettingsId settings = mode_.settings_id();
-    const NodeId id = open.graph.add_node(
-        {.op = op,
-         .operands = operands,
-         .location = program_.keep(mode_.location()),
-         .settings = settings == open.settings ? std::nullopt : std::optional(settings)});
-    note_effects(result, open.facts.nodes.emplace_back(NodeFacts{settings}), open.facts.writes);
-    if (result.changed_metadata) {
-      for (const ValueId name :
-           names_of_first_argument(open.graph, open.current, open.graph.node(id))) {
-        open.current[index(name)] = result.values.front();
-      }
-    }
-
     // `aten.add.Tensor` names its results `add`.
     std::string_view stem = op->name().substr(op->name().find('.') + 1);
     stem = stem.substr(0, stem.find('.'));
-    std::vector<Value> values;
-    for (const Argument& value : result.values) {
-      open.facts.values.push_back(value);
-      open.current.push_back(value);
-      const Label label = value.is_none() ? Label() : unique_label(open, stem);
-      values.push_back(handle(open, open.graph.add_result(label)));
+    std::vector<GraphWriter::NewValue> results;
+    results.reserve(result.values.size());
+    for (const Argument& value : result.values)
+      results.push_back(
+          {value.is_none() ? Label() : unique_label(open, stem, results.size()), value});
+    const Node& node = open.append(
+        {.op = op,
+         .operands = operands,
+         .location = program_.keep(mode_.location()),
+         .settings = settings == open.settings ? std::nullopt : std::optional(settings)},
+        results,
+        {.settings = settings,
+         .effects = result.effects,
+         .changed_metadata = result.changed_metadata},
+        result.written);
+    if (result.changed_metadata) {
+      for (const ValueId name : names_of_first_argument(open.graph, open.current, node))
+        open.current[index(name)] = result.values.front();
     }
+    open.current.insert(open.current.end(), result.values.begin(), result.values.end());
+    std::vector<Value> values;
+    values.reserve(node.result_count);
+    for (uint32_t at = 0; at < node.result_count; ++at)
+      values.push_back(handle(open, node.result(at)));
     return values;
   }
 

@@ -6,6 +6,7 @@
 
 #include "formats/reading.h"
 #include "refold/graph/fold.h"
+#include "refold/graph/graph_writer.h"
 #include "refold/graph/limits.h"
 
 namespace refold {
@@ -23,18 +24,15 @@ class Expansion {
       : program_(program), expanded_(expanded) {}
 
   Graph run(const Graph& source) && {
-    out_.set_name(source.name());
+    out_.graph.set_name(source.name());
     // The graph's own names are known outside it, so they stay.
     for (uint32_t value = 0; value < source.value_count(); ++value)
       suffixes_.emplace(source.label(ValueId{value}).name, 0);
     std::vector<Operand> inputs;
-    for (const ValueId input : source.inputs()) {
-      inputs.emplace_back(out_.add_input(source.label(input)));
-      if (const Argument* example = source.recorded(input))
-        out_.record(inputs.back().value(), *example);
-    }
-    out_.set_outputs(append(source, inputs, {}, nullptr, std::nullopt));
-    return std::move(out_);
+    for (const ValueId input : source.inputs())
+      inputs.emplace_back(out_.add_input(detail::same_value(source, input)));
+    out_.graph.set_outputs(append(source, inputs, {}, nullptr, std::nullopt));
+    return std::move(out_.graph);
   }
 
  private:
@@ -86,14 +84,16 @@ class Expansion {
         std::copy_n(results.begin(), count, values.begin() + node.first_result);
         continue;
       }
-      out_.add_node({node.op, operands, graph.label(NodeId{at}), node.location, own_settings,
-                     node.annotation});
+      std::vector<detail::GraphWriter::NewValue> results;
       for (uint32_t result = 0; result < node.result_count; ++result) {
-        const ValueId copy = out_.add_result(label_of(node.result(result)));
-        values[index(node.result(result))] = copy;
-        if (const Argument* record = graph.recorded(node.result(result)))
-          out_.record(copy, *record);
+        results.emplace_back(detail::same_value(graph, node.result(result))).label =
+            label_of(node.result(result));
       }
+      Graph::NewNode copy = detail::same_node(graph, NodeId{at}, operands);
+      copy.settings = own_settings;
+      const Node& added = out_.append(copy, results);
+      for (uint32_t result = 0; result < node.result_count; ++result)
+        values[index(node.result(result))] = added.result(result);
     }
     return translated(graph.outputs(), translate);
   }
@@ -112,7 +112,7 @@ class Expansion {
 
   Program& program_;
   const std::map<GraphId, GraphId>& expanded_;
-  Graph out_;
+  detail::GraphWriter out_;
   // Each name that is taken, with the last suffix that was tried on it.
   tsl::robin_map<std::string_view, size_t> suffixes_;
 };

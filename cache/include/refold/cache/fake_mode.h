@@ -85,6 +85,9 @@ class FakeMode {
                            std::span<const Argument> recorded,
                            BypassReason reason = BypassReason::no_rule);
 
+  /// Internal. Notes a call that the front end has watched running elsewhere, and counts a bypass.
+  const CallResult& note_observed(OpId op, const CallResult& seen);
+
   const Settings& settings() const;
   SettingsId settings_id() const;
   void set_settings(const Settings& settings) { set_settings(context().intern(settings)); }

@@ -34,6 +34,9 @@ struct FoldOptions {
   using Tags = std::vector<Tag>;
   std::function<std::optional<size_t>(const Tags& operands, const Tags& results)>
       find_partial_gradient;
+  /// Make an operand of a number that differs between copies; see docs/folding.md. `inline_calls`
+  /// does not undo this. A builder ignores it.
+  bool lift_numbers = false;
 };
 
 /// One `invoke_subgraph` node of the folded program.

@@ -12,6 +12,10 @@
 
 namespace refold {
 
+namespace detail {
+struct Observation;
+}  // namespace detail
+
 /// A node's position in its graph.
 enum class NodeId : uint32_t {};
 /// An input or a result within one graph. A node's results have consecutive ids.
@@ -77,6 +81,8 @@ struct Node {
   /// What the source says of the node and refold does not understand, such as a user's annotation.
   /// Nodes are equal only if these are. None by default.
   ConstantId annotation{};
+  /// Internal. Owned by the `Program`, or null.
+  const detail::Observation* observation = nullptr;
 
   ValueId result(uint32_t position = 0) const { return ValueId{first_result + position}; }
 };
@@ -99,6 +105,7 @@ class Graph {
     const Location* location = nullptr;
     std::optional<SettingsId> settings;
     ConstantId annotation{};
+    const detail::Observation* observation = nullptr;
   };
 
   /// An input may be added at any time but between a node and its results.

@@ -107,6 +107,14 @@ enum class RefusalReason : uint8_t {
   effect_token,
   /// Its result may get no gradient while another does; see `FoldOptions::find_partial_gradient`.
   partial_gradient,
+  /// Its result is needed outside, and starts at an offset in its storage.
+  storage_offset,
+  /// It draws random numbers, and the compiler would not keep calls in order.
+  order_of_draws,
+  /// It has a graph of its own, which the target cannot put inside a body.
+  inner_graph,
+  /// It writes to a tensor that must not be passed from one compiled function to another before.
+  later_write,
 };
 
 /// As the enumerator is spelled.

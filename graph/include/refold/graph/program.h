@@ -51,6 +51,8 @@ class Program {
   std::string_view keep(std::string_view text);
   /// Equal locations, and equal fields of different ones, are stored once. Null if it is empty.
   const Location* keep(const Location& location);
+  /// Internal.
+  const detail::Observation* keep(const detail::Observation& observation);
 
   const std::shared_ptr<const detail::ProgramSource>& source() const { return source_; }
   void set_source(std::shared_ptr<const detail::ProgramSource> source) {

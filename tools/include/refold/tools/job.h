@@ -24,6 +24,7 @@ struct Job {
   std::optional<size_t> min_nodes;
   std::optional<size_t> depth;
   std::string html{};
+  bool lift_numbers = false;
 };
 
 }  // namespace refold::tools

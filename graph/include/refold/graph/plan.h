@@ -1,0 +1,92 @@
+// What folding will do to a program, as a value. Planning rewrites nothing, and applying decides
+// nothing. Internal.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "refold/graph/fold.h"
+#include "refold/graph/target.h"
+
+namespace refold::detail {
+
+/// The nodes from `begin` up to `end`, and how they are joined to the rest of their graph.
+struct Run {
+  uint32_t begin = 0;
+  uint32_t end = 0;
+  /// The values from outside that they use, in the order of first use.
+  std::vector<ValueId> operands;
+  std::vector<ValueId> results;
+};
+
+/// A run that becomes a call. Position k means the same in each call of one body.
+struct PlannedCall : Run {
+  /// In `Plan::graphs`.
+  uint32_t body = 0;
+  /// One for each of the body's `lifted`, passed after the operands.
+  std::vector<double> numbers;
+};
+
+/// One operand of a node, counted as in `Graph::operands`.
+struct OperandPlace {
+  uint32_t node = 0;
+  uint32_t operand = 0;
+};
+
+/// A graph of the folded program. All its nodes and values are named as they are in `source`.
+struct PlannedGraph {
+  GraphId source{};
+  /// For a new body, its first copy. Empty for a graph that the program came with.
+  std::optional<Run> run;
+  std::string name;
+  /// An `invoke_subgraph` body that the program came with.
+  bool is_marked = false;
+  /// In order, and disjoint.
+  std::vector<PlannedCall> calls;
+  /// The graph operands that now stand for one of `Plan::graphs`, in order.
+  std::vector<std::pair<OperandPlace, uint32_t>> replaced;
+  /// The numbers that become operands, each a float64 tensor of rank 0 on the CPU. In order.
+  std::vector<OperandPlace> lifted;
+  /// The positions of the operands that each call must pass as copies, since its backward pass may
+  /// keep them and the caller overwrites them.
+  std::vector<uint32_t> copied_operands;
+  /// The positions of the results that no gradient reaches, which the body detaches.
+  std::vector<uint32_t> detached_results;
+};
+
+/// A stretch of the root between calls, for a target that compiles those too.
+struct Piece {
+  /// Its `run` is set, and it has no calls.
+  PlannedGraph graph;
+  /// It is not worth compiling, so the driver runs its nodes itself.
+  bool runs_in_driver = false;
+};
+
+struct Plan {
+  /// Each before those that call it, so the root is last.
+  std::vector<PlannedGraph> graphs;
+  /// In order. With the root's calls they cover the root.
+  std::vector<Piece> pieces;
+  /// Why the program must be left whole; empty if it need not.
+  std::string obstacle;
+  std::vector<NearMiss> mismatches;
+  std::vector<Refusal> refusals;
+
+  const PlannedGraph& root() const { return graphs.back(); }
+};
+
+/// `facts` are those of the root.
+Plan plan_folding(const Program& program, const GraphFacts& facts, const Target& target,
+                  const FoldOptions& options = {});
+
+/// The folded program, and its analysis.
+struct Applied : Folded {
+  /// For each of `analysis.bodies`, its number in `Plan::graphs`.
+  std::vector<uint32_t> bodies;
+};
+
+/// `plan` must have been made for `program`, which stays as it was.
+Applied apply(const Program& program, const Plan& plan);
+
+}  // namespace refold::detail

@@ -1,0 +1,63 @@
+// Where a folded program will run, as what a call may do there. Internal.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "refold/graph/observation.h"
+#include "refold/graph/program.h"
+
+namespace refold::detail {
+
+/// What the compiler behind the backend has been asked to do.
+struct Compiler {
+  /// It makes a backward pass too.
+  bool trains = false;
+  /// It promises the random numbers of eager execution.
+  bool follows_eager_draws = false;
+  bool writes_cpp_wrapper = false;
+  bool freezes_weights = false;
+  bool records_cuda_graphs = false;
+};
+
+/// The planner learns all that it may and may not do from here. The defaults are those of a pure
+/// call in refold's own IR.
+struct Target {
+  /// `invoke_subgraph` in an `ExportedProgram`, in memory or in a file.
+  static Target exported();
+  /// `invoke_subgraph` in a graph that goes straight to a compiler.
+  static Target one_graph(const Compiler& compiler);
+  /// Each body is compiled as a function of its own, and a driver calls it.
+  static Target functions(const Compiler& compiler);
+  /// The target of a program that is stored again in the form that it came in.
+  static Target to_store(const Program& program);
+
+  /// Why nothing can be shared here at all; empty if something can.
+  std::string obstacle;
+
+  /// What is not shared becomes functions too. So a call may write to its operands and return
+  /// views, but each value that lives across its boundary passes from one function to another.
+  bool compiles_pieces = false;
+  /// A call's backward pass is made from its body as a whole.
+  bool is_differentiated = false;
+  /// PyTorch runs it, so a node that may change unseen state ends the search.
+  bool has_ambient_state = false;
+
+  bool returns_offsets = true;
+  /// Whether a body may hold an operator that checks or prints.
+  bool holds_ordered_effects = true;
+  bool holds_draws = true;
+  bool holds_scopes = true;
+  /// The strongest kind of scope in which a call may lie.
+  ScopeKind enters = ScopeKind::settings;
+
+  /// A body may be called from only one graph.
+  bool needs_one_parent = false;
+  /// Copies may differ in which symbol names a size.
+  bool renames_symbols = false;
+  uint32_t max_depth = UINT32_MAX;
+  /// What one more distinct body costs, in nodes.
+  uint32_t body_cost = 0;
+};
+
+}  // namespace refold::detail

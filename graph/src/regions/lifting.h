@@ -1,0 +1,18 @@
+// The numbers that may differ between the copies of a body, as its operands.
+#pragma once
+
+#include "refold/graph/plan.h"
+#include "regions/node_sequence.h"
+
+namespace refold::detail {
+
+/// By node, whether its second operand is such a number.
+std::vector<bool> find_liftable(const Context& context, const KnownGraph& known);
+
+/// The offsets, within a copy, of the nodes whose numbers are not the same in all copies.
+std::vector<uint32_t> differing_numbers(const NodeSequence& nodes, const Copies& family);
+
+/// The number of a liftable node.
+double number_of(const NodeSequence& nodes, uint32_t position);
+
+}  // namespace refold::detail

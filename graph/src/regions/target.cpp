@@ -1,0 +1,54 @@
+// The targets, with the behaviour of PyTorch that each restriction answers.
+#include "refold/graph/target.h"
+
+namespace refold::detail {
+namespace {
+
+std::string unless_freezing(const Compiler& compiler, std::string otherwise) {
+  return compiler.freezes_weights ? "freezing needs each weight as a constant of its own graph"
+                                  : std::move(otherwise);
+}
+
+}  // namespace
+
+Target Target::exported() {
+  return {.has_ambient_state = true,
+          // Inductor reads such a result from the start of its storage.
+          .returns_offsets = false,
+          // Decomposing gives these a token, which cannot be loaded from inside a body.
+          .holds_ordered_effects = false,
+          // Decomposing fails on a body with two parents.
+          .needs_one_parent = true};
+}
+
+Target Target::one_graph(const Compiler& compiler) {
+  Target target = exported();
+  target.obstacle = unless_freezing(
+      compiler, compiler.writes_cpp_wrapper ? "the C++ wrapper refuses invoke_subgraph" : "");
+  target.is_differentiated = compiler.trains;
+  // Inductor reorders calls, since it does not see that they draw.
+  target.holds_draws = !compiler.follows_eager_draws;
+  target.holds_scopes = false;
+  // The backward pass traces a body again, after the scope around its call has ended.
+  target.enters = ScopeKind::grad_mode;
+  target.max_depth = 1;
+  return target;
+}
+
+Target Target::functions(const Compiler& compiler) {
+  return {.obstacle = unless_freezing(
+              compiler, compiler.records_cuda_graphs
+                            ? "a CUDA graph would copy the weights of each call of a body"
+                            : ""),
+          .compiles_pieces = true,
+          .is_differentiated = compiler.trains,
+          .has_ambient_state = true,
+          .renames_symbols = true,
+          .max_depth = 1,
+          // Each function pays for a run of the whole compiler, and for a barrier to fusion.
+          .body_cost = 32};
+}
+
+Target Target::to_store(const Program& program) { return program.source() ? exported() : Target(); }
+
+}  // namespace refold::detail

@@ -1,0 +1,55 @@
+// From a plan to the folded program, and to the analysis of that very program.
+#include <algorithm>
+
+#include "explain/survey.h"
+#include "refold/graph/text_form.h"
+#include "refold/logging/metrics.h"
+#include "refold/logging/trace.h"
+#include "transforms/outline.h"
+
+namespace refold {
+namespace detail {
+
+Applied apply(const Program& program, const Plan& plan) {
+  Applied applied{{program, {.mismatches = plan.mismatches, .refusals = plan.refusals}}};
+  Program& folded = applied.program;
+  std::vector<std::optional<GraphId>> graphs(plan.graphs.size());
+  std::set<GraphId> marked;
+  uint64_t calls_made = 0;
+  const GraphOfPlanned graph_of = [&](uint32_t number) {
+    const PlannedGraph& planned = plan.graphs[number];
+    if (graphs[number]) return *graphs[number];
+    const GraphId id =
+        is_unchanged(planned) && planned.name == program.graph(planned.source).name()
+            ? planned.source
+            : folded.add_graph(outline(folded, planned, graph_of, nullptr, calls_made).graph);
+    if (planned.is_marked) marked.insert(id);
+    return *(graphs[number] = id);
+  };
+  folded.set_root(graph_of(static_cast<uint32_t>(plan.graphs.size() - 1)));
+  for (const GraphId body : survey(program, folded, marked, applied.analysis))
+    applied.bodies.push_back(
+        static_cast<uint32_t>(std::ranges::find(graphs, body) - graphs.begin()));
+
+  trace_artifact("graph_after_folding", [&] { return print_program(folded, {.stacks = false}); });
+  metrics::set("graph_op_count", static_cast<int64_t>(applied.analysis.nodes_left));
+  return applied;
+}
+
+}  // namespace detail
+
+Folded fold(const Program& program, const GraphFacts& facts, const FoldOptions& options) {
+  detail::Applied applied = detail::apply(
+      program, detail::plan_folding(program, facts, detail::Target::to_store(program), options));
+  return {applied.program, std::move(applied.analysis)};
+}
+
+Folded fold(const Program& program, const FoldOptions& options) {
+  return fold(program, propagate(program), options);
+}
+
+Analysis analyze(const Program& program, const FoldOptions& options) {
+  return fold(program, options).analysis;
+}
+
+}  // namespace refold

@@ -1,0 +1,87 @@
+"""The `torch.compile` backend: plans the captured graph, and hands it to another backend."""
+
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from refold import _core, _logging, _private
+from refold._compile import driver, one_graph
+from refold._compile.floats import without_symbolic_floats
+from refold._compile.inner import Inner
+from refold._fx.describe import Description
+from refold._fx.examples import example
+from refold._fx.symbols import Unsupported
+from refold._programs import warn_if_untested
+
+
+def _trains(module: fx.GraphModule) -> bool:
+    results = _private.tree_leaves(
+        [example(node) for node in module.graph.nodes if node.op != "placeholder"]
+    )
+    return any(
+        isinstance(value, torch.Tensor) and value.requires_grad and not value.is_leaf
+        for value in results
+    )
+
+
+class Backend:
+    """`seconds` is the time that planning has taken so far."""
+
+    def __init__(
+        self, inner: str | Callable[..., Any], min_nodes: int, pure: Collection[str], split: bool
+    ) -> None:
+        if min_nodes < 1:
+            raise _core.UsageError(f"min_nodes must be at least 1, but is {min_nodes}")
+        self.__name__ = "refold"
+        self.seconds = 0.0
+        self._inner, self._min_nodes, self._pure, self._split = inner, min_nodes, pure, split
+        self._compile = _private.lookup_backend(inner)
+
+    def _settings(self) -> tuple[Any, ...]:
+        return (self._inner, self._min_nodes, frozenset(self._pure), self._split)
+
+    # Dynamo compiles a function again for a backend that is not equal to the last.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend) and self._settings() == other._settings()
+
+    def __hash__(self) -> int:
+        return hash(self._settings()[1:])
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+        warn_if_untested()
+        _logging.connect()
+        inner = Inner(self._inner, self._compile, options)
+        if self._split or len(module.graph.nodes) >= 2 * self._min_nodes:
+            try:
+                return self._share(module, inputs, inner)
+            except Unsupported as reason:
+                _core.log(f"the graph is left whole: {reason}")
+        return inner(module, inputs)
+
+    def _share(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:
+        start = time.perf_counter()
+        trains = _trains(module)
+        compiler = inner.traits(inputs, trains)
+        target = (_core.Target.functions if self._split else _core.Target.one_graph)(compiler)
+        if target.obstacle:
+            raise Unsupported(target.obstacle)
+        if self._split:
+            driver.require_plain_inputs(module, inputs)
+        described = Description(without_symbolic_floats(module), self._pure)
+        plan, _ = described.plan("torch.compile", target, self._min_nodes, lifts_numbers=True)
+        self.seconds += time.perf_counter() - start
+        if self._split and not plan.obstacle:
+            return driver.compile_functions(described, plan, inner)
+        if plan.graphs[-1].calls:
+            return one_graph.compile_one_graph(described, plan, inputs, inner, trains)
+        return inner(module, inputs)
+
+
+def default_backend(module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+    """What `torch.compile(backend="refold")` calls."""
+    from refold import backend
+
+    return backend()(module, inputs, **options)

@@ -1,0 +1,55 @@
+"""Compiles a plan as one graph that calls its bodies with `invoke_subgraph`."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from refold import _core, _private
+from refold._compile.inner import Inner
+from refold._fx import one_graph
+from refold._fx.describe import Description
+
+
+def _identifier() -> str:
+    """Unique within one tracing context, and the same in each process for PyTorch's disk caches."""
+    context = _private.TracingContext.try_get()
+    count = (
+        _outside_dynamo
+        if context is None
+        else vars(context).setdefault("refold", itertools.count())
+    )
+    return f"refold_{next(count)}"
+
+
+_outside_dynamo = itertools.count()
+
+
+@contextlib.contextmanager
+def _safe_gradients() -> Iterator[None]:
+    """Inductor's gradients through `invoke_subgraph` are wrong with reused or donated buffers.
+
+    The backward pass is compiled at once, so that these settings need not outlast the compile.
+    """
+    with (
+        _private.inductor_config.patch(allow_buffer_reuse=False),
+        _private.autograd_config.patch(
+            donated_buffer=False, force_non_lazy_backward_lowering=True, enable_autograd_cache=False
+        ),
+    ):
+        yield
+    # PyTorch takes a list that was never made for one with donated buffers, and would refuse
+    # `retain_graph=True`. An entry from its autograd cache could not be corrected in this way.
+    metadata = getattr(_private.TracingContext.try_get(), "fw_metadata", None)
+    if metadata is not None and metadata.bw_donated_idxs is None:
+        metadata.bw_donated_idxs = []
+
+
+def compile_one_graph(
+    described: Description, plan: _core.Plan, inputs: list[Any], inner: Inner, trains: bool
+) -> Any:
+    module = one_graph.apply(described, plan, _identifier, for_compiler=True)
+    if not trains:
+        return inner(module, inputs)
+    with _safe_gradients():
+        return inner(module, inputs, allow_buffer_reuse=False)

@@ -1,0 +1,1 @@
+"""From an FX graph to the engine's program, and from a plan back to FX."""

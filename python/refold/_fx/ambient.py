@@ -1,0 +1,147 @@
+"""The state of the thread that decides what PyTorch's functions do."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from refold import _core, _private
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Ambient(NamedTuple):
+    """The fields up to `attention_order` can be set again at any node, with the same effect."""
+
+    grad_enabled: bool
+    # For each kind of device, whether it is on, and its dtype.
+    autocast: tuple[tuple[str, bool, torch.dtype], ...]
+    autocast_depth: int
+    autocast_cache: bool
+    attention_kernels: tuple[Any, ...]
+    attention_order: tuple[int, ...]
+    inference_mode: bool
+    default_dtype: torch.dtype
+    deterministic: tuple[bool, bool]
+    transforms: int
+    dual_level: int
+    forward_grad_enabled: bool
+    allows_requires_grad: bool
+    hooks_disabled: str | None
+
+    @staticmethod
+    def now() -> "Ambient":
+        torch.autocast_increment_nesting()
+        return Ambient(
+            torch.is_grad_enabled(),
+            tuple(
+                (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+                for device in _private.autocast_devices()
+            ),
+            torch.autocast_decrement_nesting(),
+            torch.is_autocast_cache_enabled(),
+            tuple(_private.attention_kernels()),
+            tuple(_private.attention_order()),
+            torch.is_inference_mode_enabled(),
+            torch.get_default_dtype(),
+            (
+                torch.are_deterministic_algorithms_enabled(),
+                torch.is_deterministic_algorithms_warn_only_enabled(),
+            ),
+            _private.transform_depth(),
+            _private.dual_level(),
+            _private.is_forward_grad_enabled(),
+            _private.allows_requires_grad(),
+            _private.hooks_disabled_message(),
+        )
+
+    def restore(self) -> None:
+        """Only inference mode is left as it is: it ends with the object that began it."""
+        now = Ambient.now()
+        if now == self:
+            return
+        _private.leave_transforms(self.transforms)
+        for _ in range(now.dual_level - self.dual_level):
+            _private.forward_ad.exit_dual_level()
+        torch.set_grad_enabled(self.grad_enabled)
+        for device, is_on, dtype in self.autocast:
+            torch.set_autocast_enabled(device, is_on)
+            torch.set_autocast_dtype(device, dtype)
+        for _ in range(now.autocast_depth - self.autocast_depth):
+            torch.autocast_decrement_nesting()
+        torch.set_autocast_cache_enabled(self.autocast_cache)
+        _private.choose_attention_kernels(self.attention_kernels)
+        _private.set_attention_order(list(self.attention_order))
+        torch.set_default_dtype(self.default_dtype)
+        _private.set_deterministic(self.deterministic[0], warn_only=self.deterministic[1])
+        _private.set_forward_grad_enabled(self.forward_grad_enabled)
+        _private.allow_requires_grad(self.allows_requires_grad)
+        if self.hooks_disabled is None:
+            _private.enable_hooks()
+        else:
+            _private.disable_hooks(self.hooks_disabled, False)
+
+    def changes_from(self, other: "Ambient") -> list[str]:
+        return [name for name, a, b in zip(self._fields, self, other, strict=True) if a != b]
+
+    def kind_of_scope(self, outer: "Ambient") -> _core.ScopeKind:
+        last = self._fields.index(self.changes_from(outer)[-1])
+        if last > self._fields.index("attention_order"):
+            return _core.ScopeKind.transform
+        return _core.ScopeKind.settings if last else _core.ScopeKind.grad_mode
+
+    def tell(self, program: _core.Program) -> None:
+        lower = {device: dtype_name(dtype) for device, is_on, dtype in self.autocast if is_on}
+        program.set_settings(
+            self.grad_enabled,
+            self.inference_mode,
+            lower.get("cpu"),
+            lower.get("cuda"),
+            dtype_name(self.default_dtype),
+        )
+
+    def untold(self, entry: "Ambient") -> str:
+        """What differs from `entry`, among the fields that the engine's settings lack."""
+        told = ("grad_enabled", "inference_mode", "default_dtype", "autocast", "autocast_depth")
+        parts = [
+            f"{name}={getattr(self, name)}" for name in self.changes_from(entry) if name not in told
+        ]
+        parts += [
+            f"autocast {own}"
+            for own, other in zip(self.autocast, entry.autocast, strict=True)
+            if own != other and own[0] not in ("cpu", "cuda")
+        ]
+        return ", ".join(parts)
+
+
+@contextlib.contextmanager
+def restored() -> Iterator[Ambient]:
+    before = Ambient.now()
+    try:
+        yield before
+    finally:
+        before.restore()
+
+
+@functools.cache
+def fully_seen() -> frozenset[Any]:
+    """The functions that have done nothing if they leave `Ambient` as it was."""
+    return frozenset(
+        [
+            _private.set_grad_enabled,
+            _private.choose_attention_kernels,
+            _private.enter_inference_mode,
+            _private.exit_inference_mode,
+            _private.set_forward_grad_enabled,
+            _private.set_deterministic,
+            _private.allow_requires_grad,
+            _private.disable_hooks,
+            _private.enable_hooks,
+            _private.log_api_usage,
+            _private.load_decompositions,
+        ]
+    )

@@ -1,0 +1,436 @@
+"""Describes an FX graph to the engine, as a program with an example for each value.
+
+In an export, a node whose operator has a rule follows that rule, as it does in a file. Any other
+node is observed. Nodes that change the ambient state really run, in order, so that each later node
+is observed under the state that it will have.
+"""
+
+import functools
+import operator
+import re
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from refold import _core, _private
+from refold._core import Effects
+from refold._fx import ambient, arguments
+from refold._fx.described import Call, DescribedGraph, Scope, Value
+from refold._fx.examples import NO_EXAMPLE, ExampleDescriber, example
+from refold._fx.observer import Behaviour, Observer, is_foreign, unknown
+from refold._fx.watcher import operator_name
+
+_BY_RULE = _core.Observation(follows_rule=True)
+_SCOPE_TOKEN = _core.Spelled("the scope's token")
+
+
+def _items(node: fx.Node, value: Any) -> list[Any] | None:
+    """The items of a tuple that is only ever taken apart."""
+    if not isinstance(value, tuple | list) or any(isinstance(item, tuple | list) for item in value):
+        return None
+    is_taken_apart = all(
+        user.target is operator.getitem and type(user.args[1]) is int for user in node.users
+    )
+    return list(value) if is_taken_apart else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _module_path(traced: str) -> str:
+    path = re.sub(r"^[LG]\['\w+'\]|(\.__dict__)?\._modules|\]|'", "", traced)
+    return path.replace("[", ".").lstrip(".")
+
+
+def _label(target: Any) -> tuple[str, str]:
+    """A name for people, and what tells it from other callables that have that name."""
+    if isinstance(target, str):
+        return f"Tensor.{target}", "method"
+    if isinstance(target, _private.OpOverload | _private.OpOverloadPacket):
+        return operator_name(target), type(target).__name__
+    if isinstance(target, _private.HigherOrderOperator):
+        return f"higher_order.{target.name()}", type(target).__name__
+    package, name = getattr(target, "__module__", None) or "torch", getattr(target, "__name__", "")
+    is_found_by_name = getattr(sys.modules.get(package), name, None) is target
+    is_fixed = is_found_by_name and not is_foreign(target)
+    return f"{package}.{name or type(target).__name__}", "function" if is_fixed else hex(id(target))
+
+
+class Description:
+    """`obstacle` says why nothing may be shared, if describing has found a reason."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        pure: Collection[str] = (),
+        trained: Collection[str] = (),
+        named: Collection[str] = (),
+    ) -> None:
+        """`trained` are inputs that need a gradient although their examples do not say so, and
+        `named` are nodes that something outside the graph refers to."""
+        self.program = _core.Program()
+        self.obstacle = ""
+        self.graphs: dict[int, DescribedGraph] = {}
+        self.pure = {name.replace("::", ".").removesuffix(".default") for name in pure}
+        self.trained = trained
+        self.is_export = not any("example_value" in node.meta for node in module.graph.nodes)
+        self.examples = ExampleDescriber(self.program)
+        self.observer = Observer()
+        self.behaviours: dict[tuple[Any, ...], Behaviour] = {}
+        self.labels = functools.cache(_label)
+        self.has_rule = functools.cache(_core.knows_operator)
+        self.source_line = functools.cache(_core.user_source_line)
+        self._by_module: dict[tuple[int, ambient.Ambient], DescribedGraph] = {}
+        with ambient.restored() as self.entry:
+            self.enter(self.entry)
+            try:
+                self.root = self.describe(module, named)
+            finally:
+                # Dropping its token ends an inference mode that the graph leaves on.
+                self.observer.live.clear()
+
+    def plan(
+        self, name: str, target: _core.Target, min_nodes: int, lifts_numbers: bool
+    ) -> tuple[_core.Plan, _core.Report]:
+        target.obstacle = target.obstacle or self.obstacle
+        return self.program.plan(name, target, min_nodes, lifts_numbers)
+
+    def enter(self, state: ambient.Ambient) -> None:
+        self.state, self.untold = state, state.untold(self.entry)
+        state.tell(self.program)
+
+    def describe(self, module: fx.GraphModule, named: Collection[str] = ()) -> DescribedGraph:
+        key = (id(module), self.state)
+        if key not in self._by_module:
+            is_root, self._by_module[key] = not self._by_module, DescribedGraph(module)
+            graph = self._by_module[key]
+            _GraphDescriber(self, graph, is_root).run(named)
+            self.graphs[graph.number] = graph
+        return self._by_module[key]
+
+
+class _GraphDescriber:
+    def __init__(self, whole: Description, graph: DescribedGraph, is_root: bool) -> None:
+        self._whole, self._graph, self._is_root = whole, graph, is_root
+        self._arguments = arguments.Arguments(self._argument_for)
+        self._constants: dict[fx.Node, object] = {}
+        self._scopes: tuple[Scope, ...] = ()
+        self._takes_token = False
+        self._outer_states: list[ambient.Ambient] = []
+        self._inference_storages: set[int] = set()
+
+    def run(self, named: Collection[str]) -> None:
+        graph, program, entry = self._graph, self._whole.program, self._whole.state
+        program.begin_graph()
+        for node in graph.module.graph.nodes:
+            if node.op == "placeholder":
+                self._add_input(node, example(node))
+            elif node.op == "get_attr":
+                self._add_attribute(node)
+            elif node.op == "output":
+                graph.outputs += map(self._output, _private.tree_leaves(node.args))
+            elif node not in graph.numbers:
+                self._add_call(node)
+        kept = [graph.values[at].use for node, at in graph.numbers.items() if node.name in named]
+        if not self._is_root:
+            graph.annotation = self._arguments.annotation(graph.module.meta)
+            graph.is_local = self._arguments.identities_used > 0 or any(
+                call.is_local for call in graph.calls
+            )
+            if self._scopes:
+                graph.effects, graph.doubt = Effects.unknown, "leaves a scope open"
+                entry.restore()
+                self._whole.enter(entry)
+        graph.number = program.end_graph([*graph.outputs, *kept])
+
+    def _output(self, leaf: Any) -> object:
+        flat = self._arguments.flatten(leaf, False)
+        return _core.Spelled(repr(leaf)) if isinstance(flat, list) else flat
+
+    def _argument_for(self, node: fx.Node) -> object:
+        number = self._graph.numbers.get(node)
+        if number is None:
+            # An annotation may name a node of any graph.
+            return self._constants.get(node) or _core.Spelled(f"the node at {id(node):#x}")
+        is_token = self._scopes and node is self._graph.calls[self._scopes[-1].opener].node
+        return _SCOPE_TOKEN if is_token and self._takes_token else self._graph.values[number].use
+
+    def _add_value(self, node: fx.Node, index: int | None, value: Any, facts: object) -> None:
+        values = self._graph.values
+        reader = node if index is None else None
+        values.append(Value(node, index, value, reader, facts, _core.Use(len(values))))
+
+    def _add_input(self, node: fx.Node, value: Any) -> None:
+        facts = self._whole.examples.describe(value, trained=node.name in self._whole.trained)
+        self._graph.numbers[node] = self._whole.program.add_input(node.name, facts)
+        self._graph.inputs.append(self._graph.numbers[node])
+        self._add_value(node, None, value, facts)
+
+    def _add_attribute(self, node: fx.Node) -> None:
+        stored = operator.attrgetter(node.target)(self._graph.module)
+        if isinstance(stored, fx.GraphModule):
+            inner = self._whole.describe(stored)
+            self._graph.inner[node] = self._graph.inner[inner.number] = inner
+            self._constants[node] = _core.Inner(inner.number)
+        elif self._is_root:
+            is_tensor = isinstance(stored, torch.Tensor) and "example_value" not in node.meta
+            self._add_input(node, stored if is_tensor else example(node))
+        else:
+            # Nothing is passed for it, so it is compared by identity.
+            flat = [self._arguments.flatten(stored, False)]
+            self._append(
+                Call(node, "get_attr", "attribute", flat, [], "", self._scopes), Behaviour()
+            )
+
+    def _add_call(self, node: fx.Node) -> None:
+        whole, identities_before = self._whole, self._arguments.identities_used
+        op, identity = whole.labels(node.target)
+        is_by_rule = self._follows_rule(node, op, identity)
+        annotation = self._arguments.annotation(node.meta)
+        if whole.untold:
+            annotation = f"{annotation} {whole.untold}".lstrip()
+        call = Call(node, op, identity, [], list(node.kwargs), annotation, self._scopes)
+        self._flatten_arguments(call, is_by_rule)
+        call.is_local = self._arguments.identities_used > identities_before
+        if not is_by_rule:
+            return self._add_observed(call)
+        call.identity = ""
+        if node.target is _private.invoke_subgraph:
+            del call.arguments[1]
+        elif node.args and isinstance(node.args[0], fx.Node):
+            call.with_number = (node.target, node.args[0])
+        return self._append(call, None)
+
+    def _flatten_arguments(self, call: Call, has_schema: bool) -> None:
+        flatten, node = self._arguments.flatten, call.node
+        call.arguments = [flatten(it, has_schema) for it in (*node.args, *node.kwargs.values())]
+
+    def _follows_rule(self, node: fx.Node, op: str, identity: str) -> bool:
+        whole = self._whole
+        if not (whole.is_export and node.op == "call_function" and whole.has_rule(op)):
+            return False
+        if identity == "OpOverload":
+            return not whole.untold and all(
+                example(used) is not NO_EXAMPLE or used.op == "get_attr"
+                for used in node.all_input_nodes
+            )
+        if isinstance(node.target, _private.HigherOrderOperator):
+            return not node.kwargs
+        # Python's operators have rules for sizes only.
+        takes_tensor = any(torch.is_tensor(example(used)) for used in node.all_input_nodes)
+        return identity == "function" and (op.startswith("torch.") or not takes_tensor)
+
+    def _add_observed(self, call: Call) -> None:
+        whole, node = self._whole, call.node
+        inner = [
+            self._graph.inner[used] for used in node.all_input_nodes if used in self._graph.inner
+        ]
+        call.is_local |= is_foreign(node.target) or any(graph.is_local for graph in inner)
+        if node.op == "call_module":
+            call.op, call.identity = "a module call", node.target
+            seen = unknown("may do anything")
+        elif call.op in whole.pure:
+            seen = Behaviour()
+        elif inner:
+            seen = self._of_inner_graphs(node, inner)
+        elif isinstance(node.target, _private.HigherOrderOperator):
+            seen = unknown("is a higher-order operator without a graph, so it may do anything")
+        else:
+            seen = self._behaviour(call)
+        if seen.is_stateful:
+            return self._add_stateful(call, seen)
+        if whole.state.transforms > whole.entry.transforms and not seen.doubt:
+            self._keep_live(node, seen.result)
+        if seen.with_number is not None and len(node.all_input_nodes) == 1:
+            self._respell(call, *seen.with_number)
+        return self._append(call, seen)
+
+    def _keep_live(self, node: fx.Node, result: Any) -> None:
+        live = self._whole.observer.live
+        live[node] = result
+        if _items(node, result) is not None:
+            live.update({user: result[user.args[1]] for user in node.users})
+
+    def _respell(self, call: Call, aten: Any, at: int, number: float) -> None:
+        """`x * 2`, `2 * x` and `x.mul(2)` are one operator, whose number the engine may lift."""
+        tensor = call.node.all_input_nodes[at]
+        value = example(tensor)
+        if torch.is_tensor(value) and _core.can_lift_number(
+            operator_name(aten), ambient.dtype_name(value.dtype), str(value.device), value.dim()
+        ):
+            call.op, call.identity, call.names = operator_name(aten), "", []
+            call.arguments = [self._argument_for(tensor), self._arguments.flatten(number, True)]
+            call.with_number = (aten, tensor)
+
+    def _behaviour(self, call: Call) -> Behaviour:
+        whole, graph, node = self._whole, self._graph, call.node
+        nodes = node.all_input_nodes
+        facts = [
+            graph.values[graph.numbers[it]].facts if it in graph.numbers else None for it in nodes
+        ]
+        is_opaque = any(type(it) is _core.Spelled for it in facts)
+        if is_opaque or whole.state.transforms > whole.entry.transforms:
+            return whole.observer.observe(node)
+        places = {graph.numbers.get(used): at for at, used in enumerate(nodes)}
+        signature = (
+            node.target,
+            whole.state,
+            *call.names,
+            *[it[0] if type(it) is tuple else (type(it), it) for it in facts],
+            *[
+                places[item.value] if type(item) is _core.Use else arguments.spelling(item)
+                for argument in call.arguments
+                for item in (argument if type(argument) is list else (argument,))
+            ],
+            _gives_tensor(example(node)),
+        )
+        known = whole.behaviours.get(signature)
+        if known is not None and not is_foreign(node.target):
+            return known
+        seen = whole.observer.observe(node)
+        if known is not None and known.trace != seen.trace:
+            whole.obstacle = f"{call.op} does different things to equal arguments"
+        if not seen.is_stateful:
+            whole.behaviours[signature] = seen
+        return seen
+
+    def _of_inner_graphs(self, node: fx.Node, inner: list[DescribedGraph]) -> Behaviour:
+        seen = Behaviour()
+        written: set[int] = set()
+        for graph in inner:
+            seen.effects |= graph.effects
+            seen.doubt = seen.doubt or graph.doubt
+            written |= _storages(graph, graph.inputs) & _storages(
+                graph, [number for call in graph.calls for number in call.written]
+            )
+        # Dynamo gives an inner graph the very examples of its operands; otherwise any may be meant.
+        storages = [
+            _storages(
+                self._graph, [self._graph.numbers[used]] if used in self._graph.numbers else []
+            )
+            for used in node.all_input_nodes
+        ]
+        is_traceable = written <= set().union(*storages)
+        seen.written = [
+            at for at, own in enumerate(storages) if own & written or (own and not is_traceable)
+        ]
+        return seen
+
+    def _add_stateful(self, call: Call, seen: Behaviour) -> None:
+        whole, node, position = self._whole, call.node, len(self._graph.calls)
+        before, after = whole.state, ambient.Ambient.now()
+        if example(node) is NO_EXAMPLE or after != before:
+            whole.observer.live[node] = seen.result
+        if after == before:
+            if not (node.all_input_nodes or seen.effects or seen.result is None):
+                self._constants[node] = self._arguments.flatten(seen.result, False)
+                return
+            self._append(call, seen)
+            return
+        call.is_scope_marker = True
+        if self._outer_states and after == self._outer_states[-1]:
+            self._takes_token = True
+            self._flatten_arguments(call, False)
+            self._takes_token = False
+            self._append(call, Behaviour(Effects.closes_scope))
+            self._scopes[-1].closer = position
+            self._scopes = self._scopes[:-1]
+            self._outer_states.pop()
+        else:
+            # A function can enter a scope again only if its opener needs no value.
+            takes_value = any(used in self._graph.numbers for used in node.all_input_nodes)
+            kind = _core.ScopeKind.transform if takes_value else after.kind_of_scope(before)
+            self._append(call, Behaviour(Effects.opens_scope), kind)
+            self._scopes += (Scope(position),)
+            self._outer_states.append(before)
+        whole.enter(after)
+
+    def _observation(
+        self, call: Call, seen: Behaviour, scope: _core.ScopeKind
+    ) -> _core.Observation:
+        graph, nodes = self._graph, call.node.all_input_nodes
+        call.written = [graph.numbers[nodes[at]] for at in seen.written]
+        constant = [graph.numbers[nodes[at]] for at in seen.constant]
+        uses = [
+            (position, operand.value)
+            for position, operand in enumerate(arguments.operands(call.arguments))
+            if type(operand) is _core.Use
+        ]
+        graph.effects |= seen.effects & (Effects.random | Effects.ordered | Effects.unknown)
+        graph.doubt = graph.doubt or (seen.doubt and f"holds {call.op}, which {seen.doubt}")
+        if seen.doubt:
+            call.written = [number for _, number in uses]
+        return _core.Observation(
+            False,
+            seen.effects,
+            scope,
+            seen.changes_metadata,
+            self._whole.is_export,
+            [position for position, number in uses if number in call.written],
+            [position for position, number in uses if number in constant],
+        )
+
+    def _result_facts(self, call: Call, seen: Behaviour, position: int, value: Any) -> object:
+        graph, whole, storage = self._graph, self._whole, None
+        if position in seen.aliases:
+            base = graph.values[graph.numbers[call.node.all_input_nodes[seen.aliases[position]]]]
+            storage = base.facts[1] if type(base.facts) is tuple else None
+        # Dynamo's examples are never inference tensors.
+        is_inference = (
+            storage in self._inference_storages
+            if storage is not None
+            else whole.state.inference_mode and not whole.entry.inference_mode
+        )
+        facts = whole.examples.describe(value, storage, inference=is_inference)
+        if is_inference and type(facts) is tuple:
+            self._inference_storages.add(facts[1])
+        return facts
+
+    def _append(
+        self, call: Call, seen: Behaviour | None, scope: _core.ScopeKind = _core.ScopeKind.settings
+    ) -> None:
+        """Without `seen`, the node follows its rule."""
+        whole, graph, node = self._whole, self._graph, call.node
+        value = example(node)
+        value = None if value is NO_EXAMPLE and not (node.users and seen) else value
+        items = _items(node, value)
+        results = [value] if items is None else items
+        if seen is None:
+            facts = list(map(whole.examples.describe, results))
+        else:
+            facts = [self._result_facts(call, seen, *result) for result in enumerate(results)]
+        stack = node.meta.get("nn_module_stack")
+        first = whole.program.add_node(
+            call.op,
+            call.identity,
+            call.arguments,
+            call.names,
+            facts,
+            _BY_RULE if seen is None else self._observation(call, seen, scope),
+            call.annotation,
+            node.name,
+            whole.source_line(node.meta.get("stack_trace") or ""),
+            _module_path(next(reversed(stack.values()))[0]) if stack else "",
+            "" if seen is None else seen.doubt,
+        )
+        call.results = range(first, first + len(results))
+        graph.calls.append(call)
+        if items is None:
+            self._add_value(node, None, value, facts[0])
+            graph.numbers[node] = first
+            return
+        for index, item in enumerate(items):
+            self._add_value(node, index, item, facts[index])
+        for reader in node.users:
+            graph.numbers[reader] = first + reader.args[1] % len(items)
+            graph.values[graph.numbers[reader]].reader = reader
+
+
+def _gives_tensor(value: Any) -> bool:
+    return any(map(torch.is_tensor, value if isinstance(value, tuple | list) else [value]))
+
+
+def _storages(graph: DescribedGraph, numbers: list[int]) -> set[int]:
+    facts = (graph.values[number].facts for number in numbers)
+    return {it[1] for it in facts if type(it) is tuple}

@@ -1,0 +1,157 @@
+"""Every name of PyTorch that refold uses and PyTorch does not promise to keep.
+
+A name in `NAMES` is an attribute of this module, and is looked up when it is first used. The
+functions read private attributes of objects. tests/python/test_private.py checks each.
+"""
+
+import pkgutil
+from typing import Any
+
+import torch
+
+NAMES = {
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "without_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map": "torch.utils._pytree:tree_map",
+    "invoke_subgraph": "torch._higher_order_ops.invoke_subgraph:invoke_subgraph",
+    "effect_of": "torch._higher_order_ops.effects:_get_effect",
+    "is_transformed": "torch._C._functorch:is_functorch_wrapped_tensor",
+    "untransformed": "torch._C._functorch:get_unwrapped",
+    "transform_depth": "torch._C._functorch:get_dynamic_layer_stack_depth",
+    "leave_transforms": "torch._C._functorch:pop_dynamic_layer_stack_and_undo_to_depth",
+    "forward_ad": "torch.autograd:forward_ad",
+    "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
+    "set_forward_grad_enabled": "torch._C:_set_fwd_grad_enabled",
+    "allows_requires_grad": "torch._C._functorch:get_inplace_requires_grad_allowed",
+    "allow_requires_grad": "torch._C._functorch:set_inplace_requires_grad_allowed",
+    "hooks_disabled_message": "torch._C._autograd:_saved_tensors_hooks_get_disabled_error_message",
+    "disable_hooks": "torch._C._autograd:_saved_tensors_hooks_disable",
+    "enable_hooks": "torch._C._autograd:_saved_tensors_hooks_enable",
+    "top_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
+    "autocast_devices": "torch._C:_autocast_supported_devices",
+    "attention_kernels": "torch.nn.attention:_cur_sdpa_kernel_backends",
+    "choose_attention_kernels": "torch.nn.attention:_sdpa_kernel",
+    "attention_order": "torch._C:_get_sdp_priority_order",
+    "set_attention_order": "torch._C:_set_sdp_priority_order",
+    "set_grad_enabled": "torch._C:_set_grad_enabled",
+    "set_deterministic": "torch._C:_set_deterministic_algorithms",
+    "log_api_usage": "torch._C:_log_api_usage_once",
+    "load_decompositions": "torch._functorch.predispatch:lazy_load_decompositions",
+    "enter_inference_mode": "torch.autograd.grad_mode:_enter_inference_mode",
+    "exit_inference_mode": "torch.autograd.grad_mode:_exit_inference_mode",
+    "GlobalStateGuard": "torch._C._dynamo.guards:GlobalStateGuard",
+    "TracingContext": "torch._guards:TracingContext",
+    "CompileContext": "torch._guards:CompileContext",
+    "tracing": "torch._guards:tracing",
+    "LocalSource": "torch._dynamo.source:LocalSource",
+    "lookup_backend": "torch._dynamo:lookup_backend",
+    "resettable_backends": "torch._dynamo.eval_frame:cached_backends",
+    "dynamo_config": "torch._dynamo:config",
+    "inductor_config": "torch._inductor.config",
+    "autograd_config": "torch._functorch.config",
+    "Inductor": "torch:_TorchCompileInductorWrapper",
+    "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "SYMPY_FUNCTIONS": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
+    "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    globals()[name] = pkgutil.resolve_name(NAMES[name])
+    return globals()[name]
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, while they live."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def first_expression(size: Any) -> Any:
+    """That of a symbolic scalar as it was made, before any symbol was replaced."""
+    return size.node._expr
+
+
+def dual_level() -> int:
+    return torch.autograd.forward_ad._current_level
+
+
+def mark_static_inputs(module: Any, is_static: list[bool]) -> None:
+    """Makes AOTAutograd take these inputs for weights, which cost nothing to save."""
+    module.meta["dynamo_compile_id"] = __getattr__("CompileContext").current_compile_id()
+    module._param_name_to_source = {}
+    for node, static in zip(module.graph.find_nodes(op="placeholder"), is_static, strict=True):
+        node._dynamo_source = __getattr__("LocalSource")(node.name, is_input=True)
+        node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"} if static else {}
+
+
+def is_static_input(node: Any) -> bool:
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def copy_input_source(original: Any, copied: Any) -> None:
+    if hasattr(original, "_dynamo_source"):
+        copied._dynamo_source = original._dynamo_source
+
+
+def with_graph(module: Any, graph: Any, children: dict[str, Any]) -> Any:
+    """A module like this one, with its weights, and with another graph and other children."""
+    made = type(module).__new__(type(module))
+    for key, value in vars(module).items():
+        is_table = key in ("_parameters", "_buffers", "meta") or key.endswith("_hooks")
+        vars(made)[key] = value.copy() if is_table else value
+    type(made).__name__ = type(module).__name__
+    made._modules, made._replace_hooks = children, []
+    graph._tracer_cls, graph._codegen = module.graph._tracer_cls, module.graph._codegen
+    made.graph = graph
+    return made
+
+
+def children(module: Any) -> dict[str, Any]:
+    """Unlike `named_children`, with each name of a child that has several."""
+    return dict(module._modules)
+
+
+def replace_parts(program: Any, **parts: Any) -> None:
+    """Sets read-only properties of an `ExportedProgram`."""
+    for name, part in parts.items():
+        getattr(program, f"_{name}")
+        setattr(program, f"_{name}", part)
+
+
+def config_names(config: Any) -> list[str]:
+    """All of a configuration module's settings, as `name` or `group.name`."""
+    return [
+        name for name, entry in config._config.items() if not getattr(entry, "deprecated", False)
+    ]
+
+
+def global_state() -> str:
+    """The flags that Dynamo guards on, such as the number of threads and the use of TF32."""
+    return __getattr__("GlobalStateGuard")().__getstate__()
+
+
+def function_of(symbols: list[Any], values: list[tuple[int, tuple[Any, ...]]]) -> Any:
+    """A function from the symbols' values to `values`, with its expressions worked out."""
+    printer = __getattr__("PythonPrinter")()
+    rows = (
+        f"({key}, ({''.join(f'{printer.doprint(it)}, ' for it in row)}))" for key, row in values
+    )
+    code = f"lambda {', '.join(map(str, symbols))}: [{', '.join(rows)}]"
+    return eval(code, dict(__getattr__("SYMPY_FUNCTIONS")))
