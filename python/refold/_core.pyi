@@ -136,6 +136,7 @@ class PlannedGraph:
     replaced: list[tuple[OperandPlace, int]]
     lifted: list[OperandPlace]
     copied_operands: list[int]
+    written_back: list[int]
     detached_results: list[int]
 
 class Piece:

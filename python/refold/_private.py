@@ -4,7 +4,9 @@ A name in `NAMES` is an attribute of this module, and is looked up when it is fi
 functions read private attributes of objects. tests/python/test_private.py checks each.
 """
 
+import contextlib
 import pkgutil
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -50,6 +52,7 @@ NAMES = {
     "TracingContext": "torch._guards:TracingContext",
     "CompileContext": "torch._guards:CompileContext",
     "tracing": "torch._guards:tracing",
+    "counters": "torch._dynamo.utils:counters",
     "LocalSource": "torch._dynamo.source:LocalSource",
     "lookup_backend": "torch._dynamo:lookup_backend",
     "resettable_backends": "torch._dynamo.eval_frame:cached_backends",
@@ -155,3 +158,18 @@ def function_of(symbols: list[Any], values: list[tuple[int, tuple[Any, ...]]]) -
     )
     code = f"lambda {', '.join(map(str, symbols))}: [{', '.join(rows)}]"
     return eval(code, dict(__getattr__("SYMPY_FUNCTIONS")))
+
+
+@contextlib.contextmanager
+def own_tracing_context(fake_mode: Any) -> Iterator[None]:
+    """A compile in it shares no symbols, guards or metadata with the one that Dynamo is making."""
+    contexts, counts = __getattr__("TracingContext"), __getattr__("counters")["aot_autograd"]
+    outer, compiles = contexts.try_get(), counts["total"]
+    try:
+        with __getattr__("tracing")(contexts(fake_mode)):
+            yield
+    finally:
+        # If this count moves, DDP's splitter runs the compiled code on fake tensors. It should run
+        # the graph instead, whose strides the functions keep.
+        if outer is not None and outer.ddp_optimizer_ctx is not None:
+            counts["total"] = compiles

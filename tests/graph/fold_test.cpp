@@ -94,21 +94,17 @@ TEST(Explanations, OneCauseInEveryLayerIsOneEntry) {
   EXPECT_THAT(logs.lines, Contains(HasSubstr("not shared: h.1-79 differ from h.0")).Times(1));
 }
 
-TEST(Explanations, AdviceFollowsTheFieldAndNotTheNames) {
+TEST(Explanations, AdviceFollowsTheFieldThatDiffers) {
   const auto advice = [](const std::string& odd) {
-    const std::string inputs = "input 'w0, dtype': float32[4]; input 'w0, dtype 2': " + odd + "\n";
-    const auto layers = [](const char* weight, int count, int first) {
-      return repeated(layer_with(fmt::format("m$ = aten.mul(d$, {})", weight)), count, first);
-    };
-    return analyze(
-               TextProgram(inputs +
-                           model_of(layers("'w0, dtype'", 5, 0) + layers("'w0, dtype 2'", 1, 5), 6))
-                   .program)
-        .mismatches.at(0)
-        .advice;
+    const std::string layers = repeated(layer_with("m$ = aten.mul(d$, usual)"), 5) +
+                               repeated(layer_with("m$ = aten.mul(d$, odd)"), 1, 5);
+    const TextProgram parsed("input usual: float32[4]; input odd: " + odd + "\n" +
+                             model_of(layers, 6));
+    return analyze(parsed.program).mismatches.at(0).advice;
   };
   EXPECT_THAT(advice("float16[4]"), HasSubstr("Cast it"));
   EXPECT_THAT(advice("float32[1]"), HasSubstr("one shape"));
+  EXPECT_THAT(advice("float32[4] strides [2]"), HasSubstr("contiguous"));
 }
 
 TEST(Explanations, ADifferentOperatorIsNamed) {

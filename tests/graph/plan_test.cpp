@@ -190,6 +190,16 @@ TEST(Functions, AnOperandThatIsOverwrittenLaterIsCopiedInTraining) {
   EXPECT_THAT(plan_for(Target::functions({}), text).graphs[0].copied_operands, IsEmpty());
 }
 
+TEST(Functions, AnInputThatIsReadAndWrittenInTrainingIsWrittenBack) {
+  const auto written_back = [](const std::string& middle) {
+    const Plan plan =
+        plan_for(training_functions, repeated("input b$: float32[4]", 6) + trained(middle));
+    return plan.graphs[0].written_back;
+  };
+  EXPECT_THAT(written_back("m$ = aten.mul(z$, b$); k$ = aten.neg_(b$)"), ElementsAre(2));
+  EXPECT_THAT(written_back("m$ = aten.abs(z$); k$ = aten.neg_(b$)"), IsEmpty());
+}
+
 TEST(Functions, AResultThatNoGradientReachesIsDetached) {
   const auto detached = [](const std::string& use) {
     const std::string layers = repeated(layer_with("m$ = aten.mul(d$, w); l$ = aten.sqrt(m$)"), 4);

@@ -342,6 +342,7 @@ const CallResult& Dispatcher::assume(OpId op, std::span<const Argument> argument
     assume_outcome(*op, complete_arguments(*op, arguments, false, scratch.arguments), recorded,
                    scratch.outcome);
   });
+  note_bypass(*op, {reason}, BypassStage::key);
   return publish_bypass(*op, scratch.outcome, reason);
 }
 
@@ -352,12 +353,13 @@ const CallResult& Dispatcher::note_observed(const Operator& op, const CallResult
   outcome.written.assign(seen.written.begin(), seen.written.end());
   outcome.effects = seen.effects;
   outcome.changed_metadata = seen.changed_metadata;
+  // It is not logged, since a front end that observes does so for nearly every call.
+  ++cache_.counts(&op).bypasses_by_reason[static_cast<size_t>(BypassReason::no_rule)];
   return publish_bypass(op, outcome, BypassReason::no_rule);
 }
 
 const CallResult& Dispatcher::publish_bypass(const Operator& op, const Outcome& outcome,
                                              BypassReason reason) {
-  note_bypass(op, {reason}, BypassStage::key);
   publish(outcome);
   if (body_log_ != nullptr) {
     note_in_body(op, {reason});

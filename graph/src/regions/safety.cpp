@@ -181,13 +181,21 @@ void Safety::protect_gradients(std::span<const Run> runs, PlannedGraph& body) co
       written.insert(nodes_.encoder.storage(storage));
   }
   for (uint32_t at = 0; at < first.operands.size(); ++at) {
+    if (nodes_.meta(first.operands[at]) == nullptr) continue;
     const auto is_overwritten = [&](const Run& run) {
       return nodes_.is_written_from(run.operands[at], run.end);
     };
-    if (!written.contains(nodes_.storage(first.operands[at])) &&
-        std::ranges::any_of(runs, is_overwritten)) {
-      body.copied_operands.push_back(at);
+    const uint32_t storage = nodes_.storage(first.operands[at]);
+    const auto needs_write_back = [&](const Run& run) {
+      return !seals_.needs_write_back.empty() &&
+             seals_.needs_write_back[nodes_.storage(run.operands[at])];
+    };
+    if (written.contains(storage) ? std::ranges::none_of(runs, needs_write_back)
+                                  : std::ranges::none_of(runs, is_overwritten)) {
+      continue;
     }
+    body.copied_operands.push_back(at);
+    if (written.contains(storage)) body.written_back.push_back(at);
   }
 }
 

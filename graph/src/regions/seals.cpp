@@ -21,6 +21,7 @@ class Sealer {
     if (target_.compiles_pieces) {
       seal_unpassable_values();
       seal_before_writes();
+      if (target_.is_differentiated) find_write_backs();
     }
     return std::move(seals_);
   }
@@ -159,6 +160,36 @@ class Sealer {
       seal(defined, target_.is_differentiated ? end : std::min(end, others_until),
            RefusalReason::later_write, written_until - 1);
       others_until = std::max(others_until, nodes_.used_until[at]);
+    }
+  }
+
+  // PyTorch's backward pass may compute from an input that its own function has overwritten since.
+  // That cannot happen if one node alone reads and writes the input, as a batch norm does.
+  void find_write_backs() {
+    std::vector<uint32_t> users(nodes_.encoder.storage_count());
+    for (uint32_t at = 0; at < nodes_.size(); ++at) {
+      const Node& node = nodes_.graph.nodes()[at];
+      for (const Operand operand : nodes_.graph.operands(node)) {
+        if (!operand.is_value() || !nodes_.is_written_from(operand.value(), 0)) continue;
+        const uint32_t storage = nodes_.storage(operand.value());
+        const bool is_view = nodes_.facts.nodes[at].write_count == 0 && node.result_count > 0 &&
+                             nodes_.storage(node.result()) == storage;
+        if (!is_view && nodes_.storage_defined_by[storage] == 0) ++users[storage];
+      }
+    }
+    for (uint32_t at = 0; at < nodes_.graph.value_count(); ++at) {
+      const ValueId value{at};
+      const uint32_t storage = nodes_.storage(value);
+      if (storage == RegionEncoder::no_storage || users[storage] < 2) continue;
+      const uint32_t writer = nodes_.written_until[storage] - 1;
+      seals_.needs_write_back.resize(users.size());
+      seals_.needs_write_back[storage] = true;
+      if (nodes_.meta(value)->requires_grad)
+        leave_whole(writer, "writes to an input that needs a gradient");
+      if (nodes_.defined_by(value) == 0) continue;
+      seal(nodes_.defined_by(value), nodes_.used_until[at], RefusalReason::later_write, writer);
+      if (nodes_.is_used_from(value, nodes_.size()))
+        leave_whole(writer, "writes to an input that is also returned");
     }
   }
 

@@ -19,6 +19,8 @@ struct Seals {
 
   /// Empty if no cut is sealed.
   std::vector<std::optional<Seal>> by_cut;
+  /// By storage, the inputs that a function must not write to in place; empty if there is none.
+  std::vector<bool> needs_write_back;
   /// Why the graph cannot even be one function with operands of its own; empty if it can.
   std::string obstacle;
 };

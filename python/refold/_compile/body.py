@@ -45,6 +45,7 @@ class Body:
         self.structure = (
             source.structure(self.positions, self.run.operands, results, self.lifted),
             tuple(planned.detached_results),
+            tuple(planned.written_back),
         )
 
 
@@ -174,19 +175,24 @@ class _Compilation:
                 at: placeholder(torch.empty((), dtype=torch.float64, device="cpu"))
                 for at in body.lifted
             }
+        written = [body.run.operands[at] for at in body.planned.written_back]
+        for number in written:
+            given = [copier.env[number]]
+            copier.env[number] = copier.add("call_function", torch.ops.aten.clone.default, given)
+            copier.env[number].meta = dict(given[0].meta)
         for position in body.positions:
             copier.copy_call(position, numbers.get(position))
         results = [copier.result(number) for number in body.run.results]
         for at in body.planned.detached_results:
             results[at] = copier.add("call_function", torch.ops.aten.detach.default, [results[at]])
-        copier.graph.output(tuple(results))
+        copier.graph.output((*results, *(copier.env[number] for number in written)))
         module = copier.module()
         _private.mark_static_inputs(module, is_static)
         return module, inputs
 
     def run(self, inner: Callable[..., Any], results: list[Any]) -> Function:
         module, inputs = self._graph()
-        with _private.tracing(_private.TracingContext(self._stand_ins.mode)):
+        with _private.own_tracing_context(self._stand_ins.mode):
             compiled = inner(module, inputs)
         guards = self._stand_ins.shapes.produce_guards_expression(list(self._own.values()))
         return Function(_keeping_strides(compiled, results, self._operands.symbols), guards)

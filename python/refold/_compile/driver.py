@@ -112,6 +112,11 @@ class _Driver:
             copier.env[number] = copier.add(
                 "call_function", operator.getitem, (made, at), name="refold_item"
             )
+        for at, operand in enumerate(body.planned.written_back, len(run.results)):
+            new = copier.add("call_function", operator.getitem, (made, at), name="refold_item")
+            copier.add(
+                "call_method", "copy_", (copier.env[given[operand]], new), name="refold_write"
+            )
         self._calls += 1
 
     def _function(self, body: Body, operands: Operands, results: list[int]) -> Function:
