@@ -32,7 +32,8 @@ struct CastList {
 
 constexpr CastList cpu_cast_lists[] = {
     {CastPolicy::lower,
-     " _addmm_activation _convolution _native_multi_head_attention addbmm addmm baddbmm bmm conv1d"
+     " _addmm_activation _euclidean_dist _native_multi_head_attention addbmm addmm"
+     " affine_grid_generator baddbmm bmm conv1d"
      " conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d linalg_matmul"
      " linalg_multi_dot linalg_vecdot linear matmul mkldnn_rnn_layer mm prelu"
      " scaled_dot_product_attention "},
@@ -40,7 +41,8 @@ constexpr CastList cpu_cast_lists[] = {
      " _lu_with_info adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d binary_cross_entropy"
      " binary_cross_entropy_with_logits cdist cholesky_inverse cholesky_solve"
      " cosine_embedding_loss cross_entropy_loss ctc_loss fake_quantize_per_tensor_affine fft_fft"
-     " fft_fft2 fft_fftn fft_hfft fft_ifft fft_ifft2 fft_ifftn fft_ihfft fft_irfft fft_irfft2"
+     " fft_fft2 fft_fftn fft_hfft fft_ifft fft_ifft2 fft_ifftn fft_ihfft fft_ihfft2"
+     " fft_ihfftn fft_irfft fft_irfft2"
      " fft_irfftn fft_rfft fft_rfft2 fft_rfftn fractional_max_pool2d fractional_max_pool3d geqrf"
      " grid_sampler grid_sampler_2d grid_sampler_3d hinge_embedding_loss huber_loss inverse kl_div"
      " l1_loss linalg_cholesky linalg_cholesky_ex linalg_cond linalg_eig linalg_eigh"

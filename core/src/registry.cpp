@@ -244,7 +244,14 @@ void ops::Registry::add(std::initializer_list<const char*> names, const char* si
 void ops::Registry::add_with_in_place(const std::string& name, const std::string& in_place_name,
                                       const char* signature, Rule rule) {
   table_.add_lazily({"aten." + name, signature, rule});
-  table_.add_lazily({"aten." + in_place_name, signature, rule, Traits::none, Form::in_place});
+  add_in_place({in_place_name.c_str()}, signature, rule);
+}
+
+void ops::Registry::add_in_place(std::initializer_list<const char*> names, const char* signature,
+                                 Rule rule) {
+  for (const std::string name : names) {
+    table_.add_lazily({"aten." + name, signature, rule, Traits::none, Form::in_place});
+  }
 }
 
 void ops::Registry::add(const char* schema, HigherOrder kind) {

@@ -103,6 +103,22 @@ FakeTensor interned(const Tensor& tensor, detail::Call& call) {
   return {is_stale ? shapes.canonical(id) : id, tensor.storage};
 }
 
+// These kernels do not refuse an expanded tensor, as others do.
+bool writes_despite_overlap(const Operator& op) {
+  constexpr std::string_view prefixes[] = {"aten._index_put_impl_",
+                                           "aten.addmv_",
+                                           "aten.baddbmm_",
+                                           "aten.embedding_renorm_",
+                                           "aten.index_fill_",
+                                           "aten.index_put_",
+                                           "aten.masked_fill_",
+                                           "aten.threshold_",
+                                           "aten.tril_",
+                                           "aten.triu_"};
+  return std::ranges::any_of(
+      prefixes, [&](std::string_view prefix) { return op.name().starts_with(prefix); });
+}
+
 // The first argument after `result` has been stored in it.
 Tensor stored_in_place(RuleContext& rule, const Tensor& result) {
   const Tensor& self = rule.tensors()[0];
@@ -114,7 +130,7 @@ Tensor stored_in_place(RuleContext& rule, const Tensor& result) {
   }
   rule.require(ops::can_cast(result.dtype, self.dtype), misfit, result.dtype, self.dtype);
   rule.require(detail::same_device(result.device, self.device), misfit, result.device, self.device);
-  rule.require(!ops::has_internal_overlap(self),
+  rule.require(!ops::has_internal_overlap(self) || writes_despite_overlap(rule.call().op),
                "cannot write to {} with strides {}: its elements share memory", self, self.strides);
   return rule.write(self);
 }
@@ -176,9 +192,7 @@ void RuleContext::emit(const Tensor& result) {
   } else if (call_.op.rule->form == detail::Form::in_place) {
     results.emplace_back(interned(stored_in_place(*this, result), call_));
   } else if (call_.op.rule->form == detail::Form::copy) {
-    Tensor copy = contiguous(result.sizes, result.dtype);
-    copy.requires_grad = copy.requires_grad && result.requires_grad;
-    results.emplace_back(interned(copy, call_));
+    results.emplace_back(interned(contiguous(result.sizes, result.dtype), call_));
   } else {
     results.emplace_back(interned(result, call_));
   }

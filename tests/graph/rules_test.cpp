@@ -1,5 +1,6 @@
 // The operators' rules, through propagation. The expected values are what real tensors give.
 #include "graph/text_program.h"
+#include "refold/core/registry.h"
 
 namespace refold {
 namespace {
@@ -24,6 +25,8 @@ std::string outcome(std::string_view text) {
     if (meta.offset != 0) shown += "+" + shapes.to_string(meta.offset);
     if (meta.device.kind != DeviceKind::cpu) shown += " " + to_string(meta.device);
     if (meta.requires_grad) shown += " grad";
+    if (meta.conjugate) shown += " conj";
+    if (meta.negative) shown += " neg";
     if (!root.inputs().empty() &&
         value.tensor().storage == facts.value(root.inputs()[0]).tensor().storage)
       shown += " view";
@@ -88,6 +91,20 @@ TEST(Rules, ViewsAndCopies) {
   EXPECT_EQ(one_call("float32[4]", "dropout(x, 0.5, False)"), "float32[4][1] view");
   EXPECT_THAT(one_call("float32[2, 3]", "cat([x, w])", "float32[2, 4]"),
               HasSubstr("[2, 3] and [2, 4] differ"));
+}
+
+TEST(Rules, ConjugationAndNegationAreLazy) {
+  EXPECT_EQ(one_call("float32[4]", "fft_ifft(x)"), "complex64[4][1] conj");
+  EXPECT_EQ(one_call("complex64[4]", "fft_ifft(x)"), "complex64[4][1]");
+  EXPECT_EQ(outcome("input x: float32[s0]; y = aten.fft_ihfft(x); z = aten.imag(y); return z"),
+            "float32[s0//2 + 1][2]+1 neg");
+}
+
+TEST(Rules, AViewWithoutARuleStaysConjugated) {
+  register_operator("mylib::lazy_view(Tensor(a) x) -> Tensor(a)");
+  EXPECT_EQ(outcome("input x: complex64[4]; c = aten.conj(x); y: complex64[2] = "
+                    "mylib.lazy_view(c); return y"),
+            "complex64[2][1] conj view");
 }
 
 TEST(Rules, SymbolicSizesStayShortAndUnguarded) {

@@ -84,12 +84,12 @@ Effects worst_effects(const Operator& op, Effects of_call) {
   return op.higher_order == HigherOrder::no ? of_call : Effects::unknown;
 }
 
-std::optional<StorageId> declared_alias(const Schema& schema, size_t result,
-                                        std::span<const Argument> arguments) {
+std::optional<FakeTensor> declared_alias(const Schema& schema, size_t result,
+                                         std::span<const Argument> arguments) {
   if (schema.returns.empty()) return std::nullopt;
   const int parameter = schema.returns[std::min(result, schema.returns.size() - 1)].alias_of;
   if (parameter < 0 || !arguments[parameter].is_tensor()) return std::nullopt;
-  return arguments[parameter].tensor().storage;
+  return arguments[parameter].tensor();
 }
 
 }  // namespace
@@ -130,10 +130,17 @@ void Dispatcher::assume_outcome(const Operator& op, std::span<const Argument> ar
     }
     TensorMeta meta = mode_.context().meta(recorded[at].tensor().meta);
     meta.requires_grad |= needs_gradient && category(meta.dtype) >= DTypeCategory::floating;
-    std::optional<StorageId> storage = declared_alias(op.schema, at, arguments);
+    std::optional<FakeTensor> model = declared_alias(op.schema, at, arguments);
+    std::optional<StorageId> storage = model ? std::optional(model->storage) : std::nullopt;
     if (at < by_rule.results.size() && by_rule.results[at].is_tensor()) {
-      const auto shared = std::ranges::find(passed, by_rule.results[at].tensor().storage);
-      if (shared != passed.end()) storage = *shared;
+      model = by_rule.results[at].tensor();
+      if (std::ranges::count(passed, model->storage) > 0) storage = model->storage;
+    }
+    // Nor do exports record whether a tensor is lazily conjugated or negated.
+    if (model) {
+      const TensorMeta& known = mode_.context().meta(model->meta);
+      meta.conjugate |= known.conjugate && known.dtype == meta.dtype;
+      meta.negative |= known.negative;
     }
     // The record may lay a view out in another way than the contents are kept.
     if (storage && began_as_constant(*storage)) tag_.sibling_constants(*storage)->drop(*storage);

@@ -98,7 +98,8 @@ TensorPair unfused_attention(RuleContext& rule, const AttentionInputs& in, const
   const Tensor key = grouped ? ungrouped(rule, in.query, in.key) : in.key;
   const Tensor weights = matmul(rule, in.query, transpose(rule, key, -2, -1));
   if (mask != nullptr) require_expandable(rule, *mask, weights.sizes);
-  return {matmul(rule, weights, grouped ? ungrouped(rule, in.query, in.value) : in.value), weights};
+  return {matmul(rule, weights, grouped ? ungrouped(rule, in.query, in.value) : in.value),
+          with_grad_from(weights, {&in.query, &in.key, mask})};
 }
 
 Tensor attention(RuleContext& rule, const Tensor& query, const Tensor& key, const Tensor& value,
@@ -106,6 +107,16 @@ Tensor attention(RuleContext& rule, const Tensor& query, const Tensor& key, cons
                  bool grouped) {
   const AttentionInputs in{query, key, value};
   require_attention_inputs(rule, in);
+  // Heads without a batch get a batch of one, so that a fused kernel can take them.
+  if (query.rank() == 3 && key.rank() == 3 && value.rank() == 3) {
+    Tensor batched_mask = mask != nullptr ? *mask : Tensor();
+    while (mask != nullptr && batched_mask.rank() < 4)
+      batched_mask = unsqueeze(rule, batched_mask, 0);
+    const Tensor batched = attention(
+        rule, unsqueeze(rule, query, 0), unsqueeze(rule, key, 0), unsqueeze(rule, value, 0),
+        mask != nullptr ? &batched_mask : nullptr, dropout, is_causal, {}, grouped);
+    return select(rule, batched, 0, 0);
+  }
   require_dropout(rule, dropout);
   if (mask != nullptr) {
     rule.require(mask->dtype == DType::boolean || mask->dtype == DType::float32 ||

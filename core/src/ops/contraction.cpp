@@ -213,8 +213,12 @@ Tensor tensordot(RuleContext& rule, const Tensor& a, const Tensor& b, List<int64
                "the lists of dimensions differ in length: {} and {}", a_dims, b_dims);
   const Dims left = wrap_dims(rule, a_dims, a.rank());
   const Dims right = wrap_dims(rule, b_dims, b.rank());
+  bool broadcasts = false;
   for (int64_t i = 0; i < left.size(); ++i) {
-    if (is_one(a.size(left[i])) || is_one(b.size(right[i]))) continue;
+    if (is_one(a.size(left[i])) || is_one(b.size(right[i]))) {
+      broadcasts = true;
+      continue;
+    }
     rule.require_equal(a.size(left[i]), b.size(right[i]), "contracted sizes differ: {} and {}", a,
                        b);
   }
@@ -223,7 +227,16 @@ Tensor tensordot(RuleContext& rule, const Tensor& a, const Tensor& b, List<int64
     if (!lists(left, dim)) sizes.push_back(a.size(dim));
   for (int64_t dim = 0; dim < b.rank(); ++dim)
     if (!lists(right, dim)) sizes.push_back(b.size(dim));
-  return rule.contiguous(sizes, product_dtype(rule, a, b));
+  Tensor result = rule.contiguous(sizes, product_dtype(rule, a, b));
+  // A single number from two contiguous operands is a `dot`, which conjugates lazily.
+  const auto is_dot_operand = [&](const Tensor& operand, Dims order) {
+    for (int64_t dim = 0; dim < operand.rank(); ++dim)
+      if (!lists(order, dim)) order.push_back(dim);
+    return arrives_conjugated(operand) && is_contiguous(permute(rule, operand, order));
+  };
+  result.conjugate =
+      is_dot_operand(a, left) && is_dot_operand(b, right) && !broadcasts && is_one(result.numel());
+  return result;
 }
 
 Tensor inner(RuleContext& rule, const Tensor& a, const Tensor& b) {

@@ -4,6 +4,7 @@
 #include "ops/copies.h"
 #include "ops/family.h"
 #include "ops/gradients.h"
+#include "ops/promotion.h"
 #include "ops/strides.h"
 #include "ops/views.h"
 #include "ops/windows.h"
@@ -13,17 +14,31 @@ namespace {
 
 // oneDNN takes a float32 volume unless it is one small sample. Only it keeps channels last in 3D.
 bool uses_onednn(const Tensor& input, const Tensor& weight, Size groups) {
-  if (input.dtype != DType::float32) return is_half_precision(input.dtype);
+  // A complex convolution is made of real ones.
+  const DType dtype = to_real(input.dtype);
+  if (dtype != DType::float32) return is_half_precision(dtype);
   return decide_or((groups > 1) | ((weight.size(-1) > 3) & (weight.size(-2) > 3)) |
                        (input.size(0) > 1) | (product(input.sizes.first(4)) > 20480),
                    true);
+}
+
+// oneDNN does not transpose a volume whose output padding reaches the stride.
+bool is_beyond_onednn(RuleContext& rule, const Tensor& weight, bool transposed, List<Size> stride,
+                      List<Size> output_padding) {
+  if (!transposed || weight.rank() != 5 || rule.device().kind != DeviceKind::cpu) return false;
+  return !std::ranges::equal(per_dimension(rule, output_padding, 3, 0, "output_padding"),
+                             per_dimension(rule, stride, 3, 1, "stride"),
+                             [](Size extra, Size step) { return !known(extra >= step); });
 }
 
 // The result is channels-last if either operand is. One dimension is run as two.
 Tensor convolved(RuleContext& rule, List<Size> sizes, const Tensor& input, const Tensor& weight,
                  Size groups) {
   if (input.rank() == 3) {
-    const Tensor flat = unsqueeze(rule, contiguous(rule, input), 2);
+    // The parts of complex numbers have gaps, so they are always copied.
+    const Tensor dense = is_complex(input.dtype) ? rule.contiguous(input.sizes, input.dtype)
+                                                 : contiguous(rule, input);
+    const Tensor flat = unsqueeze(rule, dense, 2);
     const Tensor result = convolved(rule, {sizes[0], sizes[1], 1, sizes[2]}, flat,
                                     unsqueeze(rule, weight, 2), groups);
     return select(rule, result, 2, 0);
@@ -66,7 +81,6 @@ Tensor convolution(RuleContext& rule, const Tensor& input, const Tensor& weight,
     rule.require_shape(*bias, {sizes[1]});
     rule.same_dtype(input, *bias);
   }
-  bool is_beyond_onednn = false;
   for (int64_t d = 0; d < dims; ++d) {
     const Size span = window_span(weight.size(d + 2), gaps[d]);
     const Size size = input.size(d + 2);
@@ -74,8 +88,6 @@ Tensor convolution(RuleContext& rule, const Tensor& input, const Tensor& weight,
       const Size extra = per_dimension(rule, output_padding, dims, 0, "output_padding")[d];
       rule.require(extra < max(steps[d], gaps[d]),
                    "output_padding {} must be below the stride or the dilation", output_padding);
-      is_beyond_onednn |=
-          dims == 3 && rule.device().kind == DeviceKind::cpu && known(extra >= steps[d]);
       sizes.push_back((size - 1) * steps[d] - 2 * pads[d] + span + extra);
     } else {
       rule.require(size + 2 * pads[d] >= span, "the kernel of {} is larger than {} with padding {}",
@@ -83,8 +95,9 @@ Tensor convolution(RuleContext& rule, const Tensor& input, const Tensor& weight,
       sizes.push_back(floor_div(size + 2 * pads[d] - span, steps[d]) + 1);
     }
   }
-  return is_beyond_onednn ? rule.contiguous(sizes, input.dtype)
-                          : convolved(rule, sizes, input, weight, groups);
+  return is_beyond_onednn(rule, weight, transposed, stride, output_padding)
+             ? rule.contiguous(sizes, input.dtype)
+             : convolved(rule, sizes, input, weight, groups);
 }
 
 /// Runs `batched` on the input, with a batch of one if it has none.
@@ -138,8 +151,12 @@ TensorTriple convolution_backward(RuleContext& rule, const Tensor& grad, const T
   rule.require_shape(grad, convolution(rule, input, weight, nullptr, stride, padding, dilation,
                                        transposed, output_padding, groups)
                                .sizes);
-  return {if_wanted(wanted[0], convolved(rule, input.sizes, input, weight, groups)),
-          if_wanted(wanted[1], convolved(rule, weight.sizes, input, weight, groups)),
+  const auto gradient = [&](const Tensor& of) {
+    return is_beyond_onednn(rule, weight, transposed, stride, output_padding)
+               ? rule.contiguous(of.sizes, input.dtype)
+               : convolved(rule, of.sizes, input, weight, groups);
+  };
+  return {if_wanted(wanted[0], gradient(input)), if_wanted(wanted[1], gradient(weight)),
           if_wanted(wanted[2], rule.contiguous({grad.size(1)}, grad.dtype))};
 }
 

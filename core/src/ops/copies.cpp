@@ -99,9 +99,13 @@ void add_copies(Registry& registry) {
                [](RuleContext& rule, const Tensor& self) {
                  return convert(rule, self, DType::complex32, self.device);
                });
-  registry.add(
-      "prims::convert_element_type(Tensor a, ScalarType dtype) -> Tensor",
-      [](RuleContext& rule, const Tensor& self, DType dtype) { return rule.like(self, dtype); });
+  registry.add("prims::convert_element_type(Tensor a, ScalarType dtype) -> Tensor",
+               [](RuleContext& rule, const Tensor& self, DType dtype) {
+                 // It copies the flag, also where grad mode is off.
+                 Tensor result = rule.like(self, dtype);
+                 result.requires_grad = self.requires_grad;
+                 return result;
+               });
   registry.add("copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor", copy_from,
                Traits::mixed_devices, Also::in_place);
   registry.add("fill.Scalar(Tensor self, Scalar value) -> Tensor", filled);

@@ -83,8 +83,11 @@ TensorTriple unique(RuleContext& rule, const Tensor& self, std::optional<int64_t
                        rule.contiguous({has_counts ? count : 0}, DType::int64)};
   if (dim) {
     Sizes sizes = self.sizes;
-    sizes[rule.wrap_dim(*dim, self.rank())] = count;
-    results[0] = rule.contiguous(sizes, self.dtype);
+    const int64_t along = rule.wrap_dim(*dim, self.rank());
+    // The distinct slices are stacked, and that dimension is then moved back.
+    sizes.erase(along);
+    sizes.insert(0, count);
+    results[0] = movedim(rule, rule.contiguous(sizes, self.dtype), {0}, {along});
   }
   return results;
 }
@@ -106,7 +109,10 @@ Tensor repeat_by_tensor(RuleContext& rule, const Tensor& self, const Tensor& rep
     rule.require_equal(repeats.size(0), size, "repeats {} do not match {}", repeats, self);
   }
   size = repeat_positions(rule, rule.contiguous({size}, repeats.dtype), total).size(0);
-  return rule.contiguous(sizes, self.dtype);
+  Tensor result = rule.contiguous(sizes, self.dtype);
+  result.conjugate = self.conjugate;
+  result.negative = self.negative;
+  return result;
 }
 
 Tensor bincount(RuleContext& rule, const Tensor& self, const Tensor* weights, Size least) {
@@ -162,7 +168,10 @@ void add_data_dependent(Registry& registry) {
       "unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? "
       "dim=None) -> (Tensor, Tensor, Tensor)",
       [](RuleContext& rule, const Tensor& self, bool inverse, bool counts,
-         std::optional<int64_t> dim) { return unique(rule, self, dim, inverse, counts); });
+         std::optional<int64_t> dim) {
+        if (dim && self.rank() == 1 && *dim == 0) dim.reset();
+        return unique(rule, self, dim, inverse, counts);
+      });
   registry.add("repeat_interleave.Tensor(Tensor repeats, *, SymInt? output_size=None) -> Tensor",
                repeat_positions);
   registry.add(

@@ -33,7 +33,7 @@ Tensor embedding_backward(RuleContext& rule, const Tensor& grad, const Tensor& i
 Tensor embedding_renorm(RuleContext& rule, const Tensor& self, const Tensor& indices) {
   rule.require_rank(self, 2);
   require_index_dtype(rule, indices);
-  return clone_preserving_strides(rule, self);
+  return rule.like(self, self.dtype);
 }
 
 enum class BagMode : uint8_t { sum, mean, max };

@@ -146,9 +146,10 @@ void add_factories(Registry& registry) {
       [](RuleContext& rule, Size n) { return new_tensor(rule, {n, n}); });
   add({"eye.m"}, "(SymInt n, SymInt m, " REFOLD_MADE,
       [](RuleContext& rule, Size n, Size m) { return new_tensor(rule, {n, m}); });
-#define REFOLD_SPACED(overload, bounds)                                       \
-  add({"linspace" overload}, "(" bounds ", int steps, " REFOLD_MADE, spaced); \
-  add({"logspace" overload}, "(" bounds ", int steps, float base=10.0, " REFOLD_MADE, spaced)
+#define REFOLD_SPACED(overload, bounds)                                                        \
+  registry.add({"linspace" overload}, "(" bounds ", int steps, " REFOLD_MADE, spaced);         \
+  registry.add({"logspace" overload}, "(" bounds ", int steps, float base=10.0, " REFOLD_MADE, \
+               spaced)
   REFOLD_SPACED("", "Scalar start, Scalar end");
   REFOLD_SPACED(".Tensor_Scalar", "Tensor start, Scalar end");
   REFOLD_SPACED(".Scalar_Tensor", "Scalar start, Tensor end");

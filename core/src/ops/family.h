@@ -47,6 +47,9 @@ class Registry {
   /// For an in-place form with an irregular name, such as `pow_.Scalar`.
   void add_with_in_place(const std::string& name, const std::string& in_place_name,
                          const char* signature, Rule rule);
+  /// In-place forms alone, from the signature and the rule of an operator that returns a new
+  /// tensor.
+  void add_in_place(std::initializer_list<const char*> names, const char* signature, Rule rule);
   /// An operator that `FakeMode` runs itself.
   void add(const char* schema, HigherOrder kind);
 

@@ -4,6 +4,7 @@
 #include "ops/broadcast.h"
 #include "ops/copies.h"
 #include "ops/family.h"
+#include "ops/gradients.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
 #include "ops/views.h"
@@ -74,7 +75,7 @@ Tensor diff(RuleContext& rule, const Tensor& self, int64_t order, int64_t dim, c
             const Tensor* after) {
   rule.require(self.rank() > 0 && order >= 0, "cannot take differences of order {} of {}", order,
                self);
-  if (order == 0) return rule.like(self, self.dtype);
+  if (order == 0) return with_grad_from(rule.like(self, self.dtype), {&self});
   Tensors parts;
   for (const Tensor* part : {before, &self, after}) {
     if (part == nullptr) continue;

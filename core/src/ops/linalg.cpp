@@ -1,6 +1,8 @@
-// Inverses, solvers and determinants. LAPACK leaves its matrices in column-major order.
+// Inverses, solvers, determinants and singular values. LAPACK leaves its matrices in column-major
+// order.
 #include "ops/broadcast.h"
 #include "ops/family.h"
+#include "ops/gradients.h"
 #include "ops/promotion.h"
 #include "ops/views.h"
 
@@ -41,6 +43,27 @@ Tensor solve_with_factor(RuleContext& rule, const Tensor& right, const Tensor& m
                       right.size(-1), rule.same_dtype(right, matrices));
 }
 
+// V is the lazy adjoint of what the kernel gives. Without vectors, U and V are square zeros.
+TensorTriple svd(RuleContext& rule, const Tensor& self, bool is_reduced, bool has_vectors) {
+  rule.require_rank(self, 2, INT64_MAX);
+  require_inexact(rule, self);
+  const List<Size> batch = self.sizes.drop_last(2);
+  const Size count = min(self.size(-2), self.size(-1));
+  const auto vectors = [&](Size length, bool is_row_major) {
+    const Size columns = is_reduced && has_vectors ? count : length;
+    const Tensor result =
+        is_row_major
+            ? transpose(rule, column_major(rule, batch, columns, length, self.dtype), -2, -1)
+            : column_major(rule, batch, length, columns, self.dtype);
+    return has_vectors ? result : without_grad(result);
+  };
+  Sizes values(batch);
+  values.push_back(count);
+  return {
+      vectors(self.size(-2), !has_vectors), rule.contiguous(values, to_real(self.dtype)),
+      conj(rule, vectors(self.size(-1), has_vectors && rule.device().kind != DeviceKind::cuda))};
+}
+
 }  // namespace
 
 void add_linalg(Registry& registry) {
@@ -56,6 +79,8 @@ void add_linalg(Registry& registry) {
   registry.add("cholesky_inverse(Tensor self, bool upper=False) -> Tensor", factor);
   registry.add("cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor",
                solve_with_factor);
+  registry.add("svd(Tensor self, bool some=True, bool compute_uv=True) -> (Tensor, Tensor, Tensor)",
+               svd);
   registry.add("linalg_det(Tensor A) -> Tensor", determinant);
   registry.add({"det", "logdet"}, "(Tensor self) -> Tensor", determinant);
 }

@@ -99,7 +99,7 @@ Tensor cosine_embedding_loss(RuleContext& rule, const Tensor& a, const Tensor& b
   if (!is_floating(a.dtype) || a.dtype != b.dtype)
     rule.unsupported("the dtypes {} and {}", a.dtype, b.dtype);
   const Sizes sizes = broadcast(rule, products.sizes.drop_last(1), target.sizes);
-  return reduced_loss(rule, rule.contiguous(sizes, to_inexact(rule, products.dtype)));
+  return with_grad_from(reduced_loss(rule, rule.contiguous(sizes, products.dtype)), {&a, &b});
 }
 
 Tensor triplet_margin_loss(RuleContext& rule, const Tensor& anchor, const Tensor& positive,

@@ -30,7 +30,19 @@ Tensor ranked_product(RuleContext& rule, const Tensor& a, const Tensor& b) {
   return rule.contiguous(sizes, product_dtype(rule, a, b));
 }
 
-constexpr auto vector_product = ranked_product<1, 1>;
+// Conjugated operands are not copied: the product is conjugated instead.
+Tensor dot(RuleContext& rule, const Tensor& a, const Tensor& b) {
+  Tensor result = ranked_product<1, 1>(rule, a, b);
+  result.conjugate = arrives_conjugated(a) && arrives_conjugated(b);
+  return result;
+}
+
+Tensor vdot(RuleContext& rule, const Tensor& a, const Tensor& b) {
+  Tensor result = ranked_product<1, 1>(rule, a, b);
+  result.conjugate = !arrives_conjugated(a) && arrives_conjugated(b);
+  return result;
+}
+
 constexpr auto matrix_product = ranked_product<2, 2>;
 constexpr auto batch_product = ranked_product<3, 3>;
 
@@ -83,7 +95,7 @@ Tensor addr(RuleContext& rule, const Tensor& self, const Tensor& a, const Tensor
 
 Tensor vecdot(RuleContext& rule, const Tensor& x, const Tensor& y, int64_t dim) {
   require_inexact(rule, x);
-  if (x.rank() == 1 && y.rank() == 1) return vector_product(rule, x, y);
+  if (x.rank() == 1 && y.rank() == 1) return vdot(rule, x, y);
   Sizes sizes = broadcast(rule, x.sizes, y.sizes);
   const int64_t summed = rule.wrap_dim(dim, sizes.size());
   if (!sizes.empty()) sizes.erase(summed);
@@ -99,6 +111,8 @@ Tensor multi_dot(RuleContext& rule, List<Tensor> tensors) {
     if (&factor != &tensors.back()) rule.require_rank(factor, 2);
     result = matmul(rule, result, factor);
   }
+  // Vectors are multiplied as matrices.
+  result.conjugate = false;
   return result;
 }
 
@@ -144,6 +158,7 @@ DType product_dtype(RuleContext& rule, const Tensor& a, const Tensor& b) {
 Tensor matmul(RuleContext& rule, const Tensor& a, const Tensor& b) {
   rule.require(a.rank() >= 1 && b.rank() >= 1, "both operands need a dimension, got {} and {}", a,
                b);
+  if (a.rank() == 1 && b.rank() == 1) return dot(rule, a, b);
   require_inner_sizes(rule, a, b);
   Sizes sizes = b.rank() <= 2   ? Sizes(a.sizes.drop_last(1))
                 : a.rank() <= 2 ? Sizes(b.sizes.drop_last(2))
@@ -162,6 +177,7 @@ Tensor linear(RuleContext& rule, const Tensor& input, const Tensor& weight, cons
   Sizes sizes = input.sizes.drop_last(1);
   if (weight.rank() == 2) sizes.push_back(weight.size(0));
   Tensor result = rule.contiguous(sizes, product_dtype(rule, input, weight));
+  result.conjugate = sizes.empty() && arrives_conjugated(input) && arrives_conjugated(weight);
   if (bias == nullptr) return result;
   require_expandable(rule, *bias, sizes);
   if (bias->dtype != result.dtype) [[unlikely]] {
@@ -174,8 +190,8 @@ Tensor linear(RuleContext& rule, const Tensor& input, const Tensor& weight, cons
 }
 
 void add_matmul(Registry& registry) {
-  registry.add("dot(Tensor self, Tensor tensor) -> Tensor", vector_product);
-  registry.add("vdot(Tensor self, Tensor other) -> Tensor", vector_product);
+  registry.add("dot(Tensor self, Tensor tensor) -> Tensor", dot);
+  registry.add("vdot(Tensor self, Tensor other) -> Tensor", vdot);
   registry.add("mv(Tensor self, Tensor vec) -> Tensor", ranked_product<2, 1>);
   registry.add("mm(Tensor self, Tensor mat2) -> Tensor", matrix_product);
   registry.add("bmm(Tensor self, Tensor mat2) -> Tensor", batch_product);

@@ -87,7 +87,8 @@ TensorPair fused_rms_norm(RuleContext& rule, const Tensor& input, List<Size> sha
   const bool has_kernel = input.device.kind == DeviceKind::cuda && is_floating(input.dtype) &&
                           (weight == nullptr || weight->dtype == input.dtype);
   if (has_kernel) return {rule.contiguous(input.sizes, input.dtype), without_grad(scale)};
-  return {in_format(rule, input.sizes, input.dtype, suggest_memory_format(input)), scale};
+  return {in_format(rule, input.sizes, input.dtype, suggest_memory_format(input)),
+          with_grad_from(scale, {&input})};
 }
 
 Tensor rms_norm(RuleContext& rule, const Tensor& input, List<Size> shape, const Tensor* weight) {
@@ -136,8 +137,8 @@ TensorTriple native_group_norm(RuleContext& rule, const Tensor& input, const Ten
                      "the input {} does not have N={}, C={} and HxW={}", input, batch, channels,
                      area);
   const DType dtype = statistics_dtype(rule, input, {weight, bias});
-  return with_statistics(rule, output, {batch, groups},
-                         input.device.kind == DeviceKind::cpu ? dtype : input.dtype);
+  const DType saved = input.device.kind == DeviceKind::cpu ? dtype : input.dtype;
+  return {output, rule.contiguous({batch, groups}, saved), rule.contiguous({batch, groups}, saved)};
 }
 
 TensorTriple group_norm_backward(RuleContext& rule, Unused /*grad*/, const Tensor& input,
@@ -181,7 +182,7 @@ TensorTriple native_batch_norm(RuleContext& rule, const Tensor& input, const Ten
 
 Tensor batch_norm(RuleContext& rule, const Tensor& input, const Tensor* weight, const Tensor* bias,
                   const Tensor* mean, const Tensor* variance, bool training) {
-  if (is_empty(input)) return rule.like(input, input.dtype);
+  if (is_empty(input)) return with_grad_from(rule.like(input, input.dtype), {&input, weight, bias});
   check_statistics(rule, input, weight, bias, mean, variance, training);
   return batch_norm_output(rule, input);
 }
@@ -198,7 +199,7 @@ void fixed_batch_norm(RuleContext& rule, const Tensor& input, const Tensor* weig
   if (has_reserve) rule.emit(rule.contiguous({0}, DType::uint8));
   if (!returns_statistics) return;
   for (const Tensor* running : {mean, variance})
-    rule.emit(without_grad(clone_preserving_strides(rule, *running)));
+    rule.emit(without_grad(rule.like(*running, running->dtype)));
 }
 
 void functional_batch_norm(RuleContext& rule, const Tensor& input, const Tensor* weight,
@@ -248,7 +249,8 @@ Tensor weight_norm(RuleContext& rule, const Tensor& v, const Tensor& g, int64_t 
   // A `dim` of -1 stands for the norm of the whole tensor.
   Sizes norm_sizes(dim == -1 ? 0 : v.rank(), 1);
   if (dim != -1) norm_sizes[rule.wrap_dim(dim, v.rank())] = v.size(dim);
-  return arithmetic(rule, v, arithmetic(rule, g, rule.contiguous(norm_sizes, to_real(v.dtype))));
+  const Tensor norm = rule.contiguous(norm_sizes, to_real(v.dtype));
+  return arithmetic(rule, contiguous(rule, v), arithmetic(rule, contiguous(rule, g), norm));
 }
 
 TensorPair weight_norm_backward(RuleContext& rule, Unused /*grad*/, const Tensor& v,

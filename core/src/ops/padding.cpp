@@ -41,9 +41,7 @@ Tensor pad_border(RuleContext& rule, const Tensor& self, List<Size> pad) {
     const Size most = self.size(-1 - i / 2) - (border == Border::reflect ? 1 : 0);
     rule.require(pad[i] <= most, "the padding {} is too wide for {}", pad, self);
   }
-  const bool keeps_format =
-      (border == Border::replicate || (border == Border::reflect && self.rank() == dims + 2)) &&
-      rule.device().kind == DeviceKind::cpu;
+  const bool keeps_format = border != Border::circular && rule.device().kind == DeviceKind::cpu;
   return in_format(rule, sizes, self.dtype,
                    keeps_format ? suggest_memory_format(self) : MemoryFormat::contiguous_format);
 }

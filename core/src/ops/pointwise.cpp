@@ -22,7 +22,6 @@ enum class Promotion : uint8_t {
   int_to_float,
   real_to_float,
   complex_to_real,
-  angle,
   boolean,
   ordering,
   to_double,
@@ -45,7 +44,6 @@ Tensor promoted(RuleContext& rule, Promotion promotion, List<const Tensor*> oper
     case Promotion::floating: refuse_if(!is_inexact(common)); break;
     case Promotion::real_to_float: refuse_if(is_complex(common)); [[fallthrough]];
     case Promotion::int_to_float: common = to_inexact(rule, common); break;
-    case Promotion::angle: common = to_inexact(rule, common); [[fallthrough]];
     case Promotion::complex_to_real: result = to_real(common); break;
     case Promotion::ordering: refuse_if(is_complex(common)); [[fallthrough]];
     case Promotion::boolean: result = DType::boolean; break;
@@ -111,6 +109,11 @@ Tensor power_of_number(RuleContext& rule, const Tensor& self, const Scalar& expo
       is_inexact(self.dtype) || exponent.kind() != ArgumentKind::integer || exponent.integer() >= 0,
       "integers cannot be raised to the negative power {}", exponent);
   return binary<Promotion::same>(rule, self, exponent);
+}
+
+Tensor angle(RuleContext& rule, const Tensor& self) {
+  return is_complex(self.dtype) ? rule.contiguous(self.sizes, to_real(self.dtype))
+                                : promoted(rule, Promotion::int_to_float, {&self});
 }
 
 Tensor clamp_to_numbers(RuleContext& rule, const Tensor& self) {
@@ -203,11 +206,12 @@ void add_unary_operators(Registry& registry) {
       registry, {"erf", "erfc", "erfinv", "digamma", "lgamma", "i0", "deg2rad", "rad2deg"});
   add_unary<real_to_float>(
       registry,
-      {"special_erf", "special_erfc", "special_erfcx", "special_erfinv", "special_expit",
-       "special_expm1", "special_exp2", "special_log1p", "special_ndtr", "special_ndtri",
-       "special_log_ndtr", "special_entr", "special_i0", "special_i0e", "special_i1", "special_i1e",
-       "special_gammaln", "special_digamma"},
+      {"special_erf", "special_erfc", "special_erfcx", "special_erfinv", "special_ndtr",
+       "special_ndtri", "special_log_ndtr", "special_entr", "special_i0", "special_i0e",
+       "special_i1", "special_i1e", "special_gammaln", "special_digamma"},
       Also::none);
+  add_unary<int_to_float>(
+      registry, {"special_expit", "special_expm1", "special_exp2", "special_log1p"}, Also::none);
   add_unary<not_boolean>(registry, {"neg", "negative"});
   add_unary<same>(registry, {"sgn"});
   add_unary<real>(registry, {"sign"});
@@ -215,7 +219,7 @@ void add_unary_operators(Registry& registry) {
   add_unary<floating>(registry, {"frac"});
   add_unary<integral>(registry, {"bitwise_not"});
   add_unary<complex_to_real>(registry, {"abs", "absolute"});
-  add_unary<angle>(registry, {"angle"}, Also::none);
+  registry.add("angle(Tensor self) -> Tensor", angle);
   add_unary<boolean>(registry, {"logical_not"});
   add_unary<boolean>(registry, {"isnan", "isinf", "isfinite", "isreal"}, Also::none);
   add_unary<ordering>(registry, {"isposinf", "isneginf", "signbit"}, Also::none);
@@ -278,7 +282,8 @@ void add_binary_operators(Registry& registry) {
   add({"atan2", "arctan2", "xlogy.Tensor"}, binary<real_to_float>);
   add({"hypot", "nextafter", "igamma", "igammac"}, binary<floating>);
   add({"logaddexp", "logaddexp2"}, binary<floating>, Also::none);
-  add({"logical_and", "logical_or", "logical_xor"}, binary<boolean>);
+  registry.add({"logical_and", "logical_or", "logical_xor"}, binary_signature, binary<boolean>,
+               Traits::no_grad, Also::in_place);
   add({"maximum", "minimum", "fmax", "fmin", "max.other", "min.other"}, binary<real>, Also::none);
   const char* const with_number = "(Tensor self, Scalar other) -> Tensor";
   registry.add({"floor_divide.Scalar"}, with_number, binary<real_not_boolean>, Also::in_place);

@@ -50,19 +50,28 @@ Tensor pooled(RuleContext& rule, const Tensor& self, int64_t dims, const Sizes& 
                 2, 0);
 }
 
-TensorPair pooled_with_indices(RuleContext& rule, const Tensor& self, int64_t dims,
-                               const Sizes& sizes) {
-  return {pooled(rule, self, dims, sizes, self.dtype),
-          pooled(rule, self, dims, sizes, DType::int64)};
+// Maximum pooling alone keeps the channels of a volume last when it has no batch.
+bool is_unbatched_channels_last(RuleContext& rule, const Tensor& volume) {
+  return volume.rank() == 4 && !is_contiguous(volume) &&
+         is_contiguous(unsqueeze(rule, volume, 0), MemoryFormat::channels_last_3d);
+}
+
+Tensor unbatched_channels_last(RuleContext& rule, List<Size> sizes, DType dtype) {
+  return rule.strided(sizes, strides_in_order(sizes, {0, 3, 2, 1}), dtype);
 }
 
 template <int64_t dims>
 TensorPair max_pool_with_indices(RuleContext& rule, const Tensor& self, List<Size> kernel,
                                  List<Size> stride, List<Size> padding, List<Size> dilation,
                                  bool ceil_mode) {
-  return pooled_with_indices(
-      rule, self, dims,
-      windowed_sizes(rule, self, dims, kernel, stride, padding, dilation, ceil_mode));
+  const Sizes sizes =
+      windowed_sizes(rule, self, dims, kernel, stride, padding, dilation, ceil_mode);
+  if (dims == 3 && is_unbatched_channels_last(rule, self)) {
+    return {unbatched_channels_last(rule, sizes, self.dtype),
+            unbatched_channels_last(rule, sizes, DType::int64)};
+  }
+  return {pooled(rule, self, dims, sizes, self.dtype),
+          pooled(rule, self, dims, sizes, DType::int64)};
 }
 
 template <int64_t dims>
@@ -156,6 +165,20 @@ Tensor pool_backward(RuleContext& rule, const Tensor& grad, const Tensor& self) 
   return pooled(rule, self, dims, self.sizes, rule.same_dtype(grad, self));
 }
 
+template <int64_t dims>
+Tensor adaptive_pool_backward(RuleContext& rule, const Tensor& grad, const Tensor& self) {
+  const Tensor result = pool_backward<dims>(rule, grad, self);
+  return dims == 3 ? rule.contiguous(result.sizes, result.dtype) : result;
+}
+
+template <int64_t dims>
+Tensor max_pool_backward(RuleContext& rule, const Tensor& grad, const Tensor& self) {
+  const Tensor result = pool_backward<dims>(rule, grad, self);
+  return dims == 3 && is_unbatched_channels_last(rule, grad)
+             ? unbatched_channels_last(rule, result.sizes, result.dtype)
+             : result;
+}
+
 }  // namespace
 
 #define REFOLD_WINDOW(n) \
@@ -184,14 +207,14 @@ Tensor pool_backward(RuleContext& rule, const Tensor& grad, const Tensor& self) 
                "] output_size, Tensor random_samples) -> (Tensor, Tensor)",                    \
                fractional_max_pool<n>);                                                        \
   registry.add("_adaptive_avg_pool" #n "d_backward" REFOLD_POOL_GRADIENT ") -> Tensor",        \
-               pool_backward<n>);                                                              \
+               adaptive_pool_backward<n>);                                                     \
   registry.add("adaptive_max_pool" #n "d_backward" REFOLD_POOL_GRADIENT                        \
                ", Tensor indices) -> Tensor",                                                  \
-               pool_backward<n>);                                                              \
+               adaptive_pool_backward<n>);                                                     \
   registry.add("max_pool" #n "d_with_indices_backward" REFOLD_POOL_GRADIENT ", int[" #n        \
                "] kernel_size, int[" #n "] stride, int[" #n "] padding, int[" #n               \
                "] dilation, bool ceil_mode, Tensor indices) -> Tensor",                        \
-               pool_backward<n>)
+               max_pool_backward<n>)
 
 void add_pooling(Registry& registry) {
   REFOLD_POOLS(1, "");

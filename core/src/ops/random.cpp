@@ -86,12 +86,14 @@ Tensor normal_of_tensors(RuleContext& rule) {
 void add_random(Registry& registry) {
   const auto add = [&](std::initializer_list<const char*> names, const char* signature, Rule rule,
                        Also also = Also::none) {
-    registry.add(names, signature, rule, Traits::random | Traits::no_grad, also);
+    // Autograd records a draw from a tensor, with a gradient of zero.
+    registry.add(names, signature, rule, Traits::random, also);
   };
   add({"rand", "randn"}, "(SymInt[] size, *, " REFOLD_DRAWN, drawn_floats);
   add({"rand.generator", "randn.generator"},
       "(SymInt[] size, *, Generator? generator, " REFOLD_DRAWN, drawn_floats);
-  add({"rand_like", "randn_like"}, "(Tensor self, " REFOLD_DRAWN_LIKE, new_tensor_like);
+  registry.add({"rand_like", "randn_like"}, "(Tensor self, " REFOLD_DRAWN_LIKE, new_tensor_like,
+               Traits::random | Traits::no_grad);
   add({"randint_like"}, "(Tensor self, SymInt high, " REFOLD_DRAWN_LIKE, new_tensor_like);
   add({"randint_like.low_dtype"}, "(Tensor self, SymInt low, SymInt high, " REFOLD_DRAWN_LIKE,
       new_tensor_like);
@@ -159,12 +161,10 @@ void add_random(Registry& registry) {
   const char* const dropped = "(Tensor input, float p, bool train) -> Tensor";
   registry.add({"dropout", "alpha_dropout"}, dropped, dropout);
   registry.add({"feature_dropout", "feature_alpha_dropout"}, dropped, feature_dropout);
-  registry.add({"dropout_", "alpha_dropout_", "feature_dropout_", "feature_alpha_dropout_"},
-               "(Tensor(a) self, float p, bool train) -> Tensor(a)",
-               [](RuleContext& rule, const Tensor& self, double p, bool train) {
-                 return dropout(rule, self, p, train).storage == self.storage ? self
-                                                                              : rule.write(self);
-               });
+  const char* const dropped_in_place = "(Tensor self, float p, bool train) -> Tensor";
+  registry.add_in_place({"dropout_", "alpha_dropout_"}, dropped_in_place, dropout);
+  registry.add_in_place({"feature_dropout_", "feature_alpha_dropout_"}, dropped_in_place,
+                        feature_dropout);
   registry.add("native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)",
                native_dropout);
   registry.add("native_dropout_backward(Tensor grad_output, Tensor mask, float scale) -> Tensor",

@@ -1,4 +1,5 @@
 // Recurrent layers over padded sequences, and their single steps.
+#include "ops/broadcast.h"
 #include "ops/family.h"
 #include "ops/strides.h"
 #include "ops/views.h"
@@ -31,15 +32,23 @@ void layers_of_one_state(RuleContext& rule, const Tensor& input, const Tensor& s
   recurrent_layers(rule, input, {&state, 1}, {}, {}, layers, {}, {}, bidirectional, batch_first);
 }
 
-void recurrent_step(RuleContext& rule, const Tensor& input, List<Tensor> states,
-                    const Tensor& weight) {
+Tensor next_state(RuleContext& rule, const Tensor& input, const Tensor& state,
+                  const Tensor& weight) {
   rule.require_rank(input, 2);
   rule.require_equal(input.size(1), weight.size(-1), "the input {} does not match the weight {}",
                      input, weight);
-  for (const Tensor& state : states) {
-    rule.require_shape(state, {input.size(0), state.size(-1)});
-    rule.emit(rule.contiguous(state.sizes, rule.same_dtype(input, state)));
-  }
+  rule.require_shape(state, {input.size(0), state.size(-1)});
+  return rule.contiguous(state.sizes, rule.same_dtype(input, state));
+}
+
+void lstm_step(RuleContext& rule, const Tensor& input, List<Tensor> states, const Tensor& weight) {
+  for (const Tensor& state : states) rule.emit(next_state(rule, input, state, weight));
+}
+
+// Without a fused kernel, the new state is made from the old one, and takes its layout.
+Tensor gru_step(RuleContext& rule, const Tensor& input, const Tensor& state, const Tensor& weight) {
+  const Tensor gate = next_state(rule, input, state, weight);
+  return rule.device().kind == DeviceKind::cuda ? gate : arithmetic(rule, state, gate);
 }
 
 }  // namespace
@@ -54,12 +63,10 @@ void add_recurrent(Registry& registry) {
                recurrent_layers);
   registry.add({"gru.input", "rnn_tanh.input", "rnn_relu.input"},
                "(Tensor input, Tensor hx, " REFOLD_LAYERS "(Tensor, Tensor)", layers_of_one_state);
-  registry.add("lstm_cell(Tensor input, Tensor[] hx, " REFOLD_STEP "(Tensor, Tensor)",
-               recurrent_step);
-  registry.add({"gru_cell", "rnn_tanh_cell", "rnn_relu_cell"},
-               "(Tensor input, Tensor hx, " REFOLD_STEP "Tensor",
-               [](RuleContext& rule, const Tensor& input, const Tensor& state,
-                  const Tensor& weight) { recurrent_step(rule, input, {&state, 1}, weight); });
+  registry.add("lstm_cell(Tensor input, Tensor[] hx, " REFOLD_STEP "(Tensor, Tensor)", lstm_step);
+  const char* const step = "(Tensor input, Tensor hx, " REFOLD_STEP "Tensor";
+  registry.add({"gru_cell"}, step, gru_step);
+  registry.add({"rnn_tanh_cell", "rnn_relu_cell"}, step, next_state);
 }
 
 }  // namespace refold::ops

@@ -57,7 +57,8 @@ Tensor reduction(RuleContext& rule, const Tensor& self) {
   Dims dims;
   if (!given.is_none()) {
     for_each_leaf({&given, 1}, [&](const Argument& dim) {
-      dims.push_back(specialize(rule.shapes().size(dim.sym_int())));
+      dims.push_back(dim.is_symbolic_scalar() ? specialize(rule.shapes().size(dim.sym_int()))
+                                              : dim.integer());
     });
   }
   const DType dtype = reduced_dtype(rule, kind, self);
@@ -85,6 +86,24 @@ Tensor vector_norm(RuleContext& rule, const Tensor& self, const Scalar& order, L
     require_nonempty_dims(rule, self, dims);
   }
   return reduction<Reduction::norm>(rule, self);
+}
+
+// Over two dimensions, an order names a matrix norm: the extreme singular value, or the extreme
+// sum of a column or of a row. The largest of none is a constant zero.
+Tensor vector_or_matrix_norm(RuleContext& rule, const Tensor& self, const Scalar& order,
+                             List<int64_t> given) {
+  const Dims dims = given.empty() && self.rank() == 2 ? Dims{0, 1} : Dims(given);
+  const bool is_float = order.kind() == ArgumentKind::floating;
+  if (dims.size() != 2 || !(is_float || order.kind() == ArgumentKind::integer)) {
+    return vector_norm(rule, self, order, given);
+  }
+  const double p = is_float ? order.floating() : static_cast<double>(order.integer());
+  const Dims among = std::abs(p) == 2 ? dims : Dims{dims[std::abs(p) == 1 ? 1 : 0]};
+  if (p < 0) require_nonempty_dims(rule, self, among);
+  Tensor result = reduction<Reduction::norm>(rule, self);
+  for (const int64_t dim : among)
+    result.requires_grad = result.requires_grad && !is_zero(self.size(dim));
+  return result;
 }
 
 template <Reduction kind>
@@ -135,7 +154,7 @@ void add_norms(Registry& registry) {
   registry.add(
       "linalg_norm(Tensor self, Scalar? ord=None, int[1]? dim=None, bool keepdim=False, *, "
       "ScalarType? dtype=None) -> Tensor",
-      vector_norm);
+      vector_or_matrix_norm);
   registry.add(
       "norm.ScalarOpt_dim(Tensor self, Scalar? p, int[1] dim, bool keepdim=False) -> Tensor",
       vector_norm);

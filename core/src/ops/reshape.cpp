@@ -133,7 +133,10 @@ void add_reshape(Registry& registry) {
                [](RuleContext& rule, const Tensor& self, List<Size> sizes) {
                  return rule.contiguous(infer_sizes(rule, sizes, self.sizes), self.dtype);
                });
-  registry.add("_unsafe_view(Tensor self, SymInt[] size) -> Tensor", view);
+  registry.add("_unsafe_view(Tensor self, SymInt[] size) -> Tensor",
+               [](RuleContext& rule, const Tensor& self, List<Size> sizes) {
+                 return untracked_view(rule, view(rule, self, sizes));
+               });
   registry.add("reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)", reshape);
   const char* const as_other = "(Tensor(a) self, Tensor other) -> Tensor(a)";
   registry.add({"view_as"}, as_other, shaped_as<view>, Traits::mixed_devices);

@@ -164,6 +164,13 @@ void add_scatters_of_parts(Registry& registry) {
   }
 }
 
+// PyTorch does not know these for views, so it first carries out a lazy conjugation or negation.
+template <class Amount, auto divide>
+void unsafely(RuleContext& rule, const Tensor& self, Amount amount, int64_t dim) {
+  const Tensor whole = self.conjugate || self.negative ? rule.like(self, self.dtype) : self;
+  rule.emit(divide(rule, untracked_view(rule, whole), amount, dim));
+}
+
 }  // namespace
 
 Tensor select(RuleContext& rule, const Tensor& self, int64_t dim, Size index) {
@@ -224,14 +231,15 @@ void add_slices(Registry& registry) {
                Also::copy);
   const char* const by_size = "(Tensor(a) self, SymInt split_size, int dim=0) -> Tensor(a)[]";
   registry.add({"split.Tensor"}, by_size, split, Also::copy);
-  registry.add({"unsafe_split.Tensor"}, by_size, split);
+  registry.add({"unsafe_split.Tensor"}, by_size, unsafely<Size, split>);
   const char* const by_sizes = "(Tensor(a) self, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]";
   registry.add({"split_with_sizes"}, by_sizes, split_with_sizes, Also::copy);
-  registry.add({"unsafe_split_with_sizes"}, by_sizes, split_with_sizes);
+  registry.add({"unsafe_split_with_sizes"}, by_sizes, unsafely<List<Size>, split_with_sizes>);
   registry.add("split.sizes(Tensor(a) self, SymInt[] split_size, int dim=0) -> Tensor(a)[]",
                split_with_sizes);
-  registry.add({"chunk", "unsafe_chunk"}, "(Tensor(a) self, int chunks, int dim=0) -> Tensor(a)[]",
-               chunk);
+  const char* const by_count = "(Tensor(a) self, int chunks, int dim=0) -> Tensor(a)[]";
+  registry.add({"chunk"}, by_count, chunk);
+  registry.add({"unsafe_chunk"}, by_count, unsafely<int64_t, chunk>);
   registry.add("tensor_split.sections(Tensor(a) self, SymInt sections, int dim=0) -> Tensor(a)[]",
                split_evenly);
   registry.add("tensor_split.indices(Tensor(a) self, SymInt[] indices, int dim=0) -> Tensor(a)[]",

@@ -1,9 +1,11 @@
 // Sorting, order statistics and searches.
 #include "ops/family.h"
+#include "ops/gradients.h"
 #include "ops/options.h"
 #include "ops/promotion.h"
 #include "ops/reductions.h"
 #include "ops/strides.h"
+#include "ops/views.h"
 
 namespace refold::ops {
 namespace {
@@ -44,17 +46,18 @@ TensorPair kthvalue(RuleContext& rule, const Tensor& self, Size k, int64_t dim, 
 }
 
 Tensor quantile(RuleContext& rule, const Tensor& self, const Argument& q,
-                std::optional<int64_t> dim, bool keepdim) {
+                std::optional<int64_t> dim, bool keepdim, std::string_view interpolation) {
   require_floating(rule, self);
   require_nonempty_dims(rule, self, {});
-  Sizes sizes;
-  if (q.is_tensor()) {
-    rule.require_rank(rule.tensors()[1], 0, 1);
-    rule.same_dtype(self, rule.tensors()[1]);
-    sizes = rule.tensors()[1].sizes;
-  }
-  sizes.append(reduced_sizes(rule, self, dim ? Dims{*dim} : Dims(), keepdim));
-  return rule.contiguous(sizes, self.dtype);
+  Sizes sizes = reduced_sizes(rule, self, dim ? Dims{*dim} : Dims(), keepdim);
+  if (!q.is_tensor()) return rule.contiguous(sizes, self.dtype);
+  const Tensor& levels = rule.tensors()[1];
+  rule.require_rank(levels, 0, 1);
+  sizes.append(levels.sizes);
+  // The levels come first in the shape, but last in memory.
+  Tensor result = rule.contiguous(sizes, rule.same_dtype(self, levels));
+  if (levels.rank() == 1) result = movedim(rule, result, {-1}, {0});
+  return with_grad_from(result, {&self, interpolation == "linear" ? &levels : nullptr});
 }
 
 Tensor searchsorted(RuleContext& rule, const Tensor& sorted, const Tensor& values, bool is_int32) {

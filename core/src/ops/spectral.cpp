@@ -61,7 +61,7 @@ Tensor complex_to_real(RuleContext& rule, const Tensor& self, List<int64_t> give
   return transformed(rule, input, sizes, {dims.back()}, true, to_real(self.dtype));
 }
 
-enum class Transform : uint8_t { full, from_real, to_real };
+enum class Transform : uint8_t { full, from_real, to_real, from_real_inverse };
 
 // Crops or pads the input to the lengths of the signal first.
 template <Transform kind>
@@ -87,7 +87,7 @@ Tensor fft_over(RuleContext& rule, const Tensor& self, List<Size> lengths, List<
     rule.require(input.sizes[d] > 0, "cannot transform the empty {}", input);
   DType dtype = to_inexact(rule, self.dtype);
   const bool starts_real =
-      kind == Transform::from_real || (kind == Transform::full && !is_complex(dtype));
+      kind == Transform::full ? !is_complex(dtype) : kind != Transform::to_real;
   if (!starts_real) dtype = to_complex(rule, dtype);
   if (grows) {
     input = in_format(rule, input.sizes, dtype, suggest_memory_format(input));
@@ -96,6 +96,10 @@ Tensor fft_over(RuleContext& rule, const Tensor& self, List<Size> lengths, List<
   }
   if (kind == Transform::to_real) return complex_to_real(rule, input, dims, {}, last_length);
   if (kind == Transform::from_real) return real_to_complex(rule, input, dims, {}, true);
+  if (kind == Transform::from_real_inverse) {
+    const Tensor half = real_to_complex(rule, input, {dims.back()}, {}, true);
+    return dims.size() == 1 ? conj(rule, half) : complex_to_complex(rule, half, dims.drop_last(1));
+  }
   input.dtype = to_complex(rule, dtype);
   return complex_to_complex(rule, input, dims);
 }
@@ -105,11 +109,17 @@ Tensor fft_along(RuleContext& rule, const Tensor& self, std::optional<Size> leng
   return fft_over<kind>(rule, self, {length.value_or(-1)}, {dim});
 }
 
+// Of real numbers, it is the forward transform, lazily conjugated.
+Tensor inverse_along(RuleContext& rule, const Tensor& self, std::optional<Size> length,
+                     int64_t dim) {
+  const Tensor result = fft_along<Transform::full>(rule, self, length, dim);
+  return is_complex(self.dtype) ? result : conj(rule, result);
+}
+
 template <Transform kind>
-void add_transform(Registry& registry, const std::string& name) {
+void add_transform(Registry& registry, const std::string& name, Rule along = fft_along<kind>) {
   registry.add({name.c_str()},
-               "(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor",
-               fft_along<kind>);
+               "(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor", along);
   registry.add({(name + '2').c_str()},
                "(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor",
                fft_over<kind>);
@@ -129,7 +139,8 @@ void add_spectral(Registry& registry) {
       "_fft_c2r(Tensor self, int[] dim, int normalization, SymInt last_dim_size) -> Tensor",
       complex_to_real);
   add_transform<Transform::full>(registry, "fft_fft");
-  add_transform<Transform::full>(registry, "fft_ifft");
+  add_transform<Transform::full>(registry, "fft_ifft", inverse_along);
+  add_transform<Transform::from_real_inverse>(registry, "fft_ihfft");
   add_transform<Transform::from_real>(registry, "fft_rfft");
   add_transform<Transform::to_real>(registry, "fft_irfft");
 }

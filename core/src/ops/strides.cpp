@@ -218,7 +218,9 @@ Tensor like_in_format(RuleContext& rule, const Tensor& tensor, DType dtype, Memo
 }
 
 Tensor clone_preserving_strides(RuleContext& rule, const Tensor& tensor) {
-  if (has_internal_overlap(tensor)) return rule.like(tensor, tensor.dtype);
+  // A lazy conjugation or negation is carried out first, into a dense tensor.
+  if (has_internal_overlap(tensor) || tensor.conjugate || tensor.negative)
+    return rule.like(tensor, tensor.dtype);
   Tensor copy = rule.strided(tensor.sizes, tensor.strides, tensor.dtype);
   copy.offset = tensor.offset;
   return copy;

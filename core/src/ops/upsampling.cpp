@@ -43,9 +43,11 @@ Tensor upsample_by(RuleContext& rule, const Tensor& self, std::optional<List<Siz
   return upsample<dims>(rule, self, sizes);
 }
 
+template <bool keeps_format>
 Tensor upsample_backward(RuleContext& rule, const Tensor& grad, Unused, List<Size> input_sizes) {
   rule.require_rank(grad, input_sizes.size());
-  return in_format(rule, input_sizes, grad.dtype, suggest_memory_format(grad));
+  return in_format(rule, input_sizes, grad.dtype,
+                   keeps_format ? suggest_memory_format(grad) : MemoryFormat::contiguous_format);
 }
 
 Tensor grid_sample(RuleContext& rule, const Tensor& input, const Tensor& grid) {
@@ -88,7 +90,10 @@ void add_resampling(Registry& registry, std::initializer_list<const char*> names
       std::string_view(signatures.forward).find("align_corners") != std::string_view::npos;
   for (const std::string name : names) {
     registry.add({name.c_str()}, signatures.forward, upsample<dims>);
-    registry.add({(name + "_backward").c_str()}, signatures.backward, upsample_backward);
+    // The gradients of bicubic images and of nearest volumes know only the contiguous format.
+    const bool keeps_format = name.find(dims == 3 ? "nearest" : "bicubic") == std::string::npos;
+    registry.add({(name + "_backward").c_str()}, signatures.backward,
+                 keeps_format ? upsample_backward<true> : upsample_backward<false>);
     registry.add({(name + ".vec").c_str()},
                  aligns ? "(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
                           "scale_factors) -> Tensor"

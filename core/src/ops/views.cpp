@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "call.h"
 #include "ops/broadcast.h"
 #include "ops/family.h"
 #include "ops/promotion.h"
@@ -39,6 +40,13 @@ Tensor reverse_dims(RuleContext&, const Tensor& self) {
 Tensor squeeze_all(RuleContext& rule, const Tensor& self) {
   Dims dims;
   for (int64_t d = 0; d < self.rank(); ++d) dims.push_back(d);
+  return squeeze(rule, self, dims);
+}
+
+Tensor squeeze_some(RuleContext& rule, const Tensor& self, List<int64_t> dims) {
+  if ((self.conjugate || self.negative) && rule.call().op.schema.parameters[0].written) {
+    rule.unsupported("PyTorch rewrites the contents of a lazily conjugated or negated tensor");
+  }
   return squeeze(rule, self, dims);
 }
 
@@ -273,6 +281,11 @@ Tensor diagonal(RuleContext& rule, const Tensor& self, int64_t offset, int64_t d
   return result;
 }
 
+Tensor untracked_view(RuleContext& rule, Tensor view) {
+  view.requires_grad &= rule.call().records_grad;
+  return view;
+}
+
 Tensor conj(RuleContext&, const Tensor& self) {
   Tensor result = self;
   result.conjugate = is_complex(self.dtype) && !self.conjugate;
@@ -295,6 +308,11 @@ void add_views(Registry& registry) {
     return conj(rule, transpose_last(rule, transpose_matrix(rule, transpose_matrix(rule, self))));
   });
   registry.add({"conj", "_conj"}, plain, conj);
+  registry.add({"_neg_view"}, plain, [](RuleContext&, const Tensor& self) {
+    Tensor result = self;
+    result.negative = !self.negative;
+    return result;
+  });
   registry.add({"real"}, plain, [](RuleContext& rule, const Tensor& self) {
     return is_complex(self.dtype) ? select(rule, view_as_real(rule, self), -1, 0) : self;
   });
@@ -302,7 +320,7 @@ void add_views(Registry& registry) {
   registry.add({"view_as_real"}, plain, view_as_real, Also::copy);
   registry.add({"view_as_complex"}, plain, view_as_complex, Also::copy);
   registry.add("view.dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)", view_as_dtype,
-               Also::copy);
+               Traits::no_grad, Also::copy);
   registry.add("permute(Tensor(a) self, int[] dims) -> Tensor(a)", permute, Also::copy);
   const char* const two_dims = "(Tensor(a) self, int dim0, int dim1) -> Tensor(a)";
   registry.add({"transpose.int"}, two_dims, transpose, Also::copy);
@@ -315,8 +333,8 @@ void add_views(Registry& registry) {
                "(Tensor(a) self, int[] source, int[] destination) -> Tensor(a)", movedim);
   registry.add("unsqueeze(Tensor(a) self, int dim) -> Tensor(a)", unsqueeze, both);
   registry.add({"squeeze"}, plain, squeeze_all, both);
-  registry.add("squeeze.dim(Tensor(a) self, int dim) -> Tensor(a)", squeeze, both);
-  registry.add("squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)", squeeze, both);
+  registry.add("squeeze.dim(Tensor(a) self, int dim) -> Tensor(a)", squeeze_some, both);
+  registry.add("squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)", squeeze_some, both);
   registry.add("expand(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)", expand,
                Also::copy);
   registry.add("broadcast_to(Tensor(a) self, SymInt[] size) -> Tensor(a)", expand);

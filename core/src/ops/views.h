@@ -19,6 +19,10 @@ Tensor expand(RuleContext& rule, const Tensor& self, List<Size> sizes);
 Tensor diagonal(RuleContext& rule, const Tensor& self, int64_t offset, int64_t dim1, int64_t dim2);
 Tensor conj(RuleContext& rule, const Tensor& self);
 
+/// For the `unsafe` views, which autograd takes for new tensors: they need no gradient where grad
+/// mode is off.
+Tensor untracked_view(RuleContext& rule, Tensor view);
+
 Tensor select(RuleContext& rule, const Tensor& self, int64_t dim, Size index);
 Tensor slice(RuleContext& rule, const Tensor& self, int64_t dim, std::optional<Size> start,
              std::optional<Size> end, Size step);

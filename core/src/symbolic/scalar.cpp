@@ -112,7 +112,10 @@ Argument Scalars::divide(const Argument& a, const Argument& b) const {
 Argument Scalars::floor_divide(const Argument& a, const Argument& b) const {
   if (!either_is_float(a, b)) return as_argument(refold::floor_div(size(a), size(b)));
   // As Python does it: `floor(a / b)` is one too many where the quotient rounds up to an integer.
-  return call(FloatFunction::round, divide(subtract(a, modulo(a, b)), b));
+  const Argument floored = call(FloatFunction::round, divide(subtract(a, modulo(a, b)), b));
+  // A zero has the sign of the true quotient.
+  const bool is_zero = floored.kind() == ArgumentKind::floating && floored.floating() == 0;
+  return is_zero ? multiply(0.0, divide(a, b)) : floored;
 }
 
 Argument Scalars::modulo(const Argument& a, const Argument& b) const {
