@@ -41,3 +41,8 @@ endforeach()
 add_library(public_headers OBJECT EXCLUDE_FROM_ALL ${header_checks})
 refold_set_options(public_headers)
 target_link_libraries(public_headers PRIVATE refold)
+
+# conformance/test_rules.py compares what this prints with real tensors.
+refold_add_program(refold_rule_driver conformance/rule_driver.cpp)
+target_compile_options(refold_rule_driver PRIVATE -O1)
+target_link_libraries(refold_rule_driver PRIVATE refold_cache nlohmann_json::nlohmann_json)
