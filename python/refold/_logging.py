@@ -52,6 +52,11 @@ def connect() -> None:
         _apply(_spec, not _follows_torch)
 
 
+def warn(message: str) -> None:
+    """Shown whichever channels are on."""
+    _emit("", _LEVELS.index(logging.WARNING), message)
+
+
 def set_logs(spec: str = "", **channels: bool) -> None:
     """Sets the log spec: `set_logs("hierarchical_compile,+cache")` or `set_logs(guards=True)`."""
     _install_handler()

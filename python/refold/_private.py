@@ -115,7 +115,8 @@ def copy_input_source(original: Any, copied: Any) -> None:
 
 def with_graph(module: Any, graph: Any, children: dict[str, Any]) -> Any:
     """A module like this one, with its weights, and with another graph and other children."""
-    made = type(module).__new__(type(module))
+    kind: Any = type(module)
+    made = kind.__new__(kind)
     for key, value in vars(module).items():
         is_table = key in ("_parameters", "_buffers", "meta") or key.endswith("_hooks")
         vars(made)[key] = value.copy() if is_table else value

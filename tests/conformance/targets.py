@@ -64,14 +64,17 @@ class Trial:
     def __init__(self, program, inner="aot_eager"):
         self._program, self._inner = program, inner
         self._plain_runs = {}
-        self._is_folded = False
+        self._is_folded, self._failures = False, []
 
     @_without_idle_work()
     def judge(self, target):
         if self._eager.error:
             return Verdict("skipped", detail=f"eager: {self._eager.error!r}")
-        self._is_folded = False
+        self._is_folded, self._failures = False, []
         got = self._observe(target, folds=True)
+        # The backend hides a failure of its own by compiling the graph whole.
+        if self._failures and not got.error:
+            return Verdict("wrong", self._is_folded, "fell back", self._failures[0])
         tolerance = functools.partial(self._tolerance, target)
         if not got.error and not any(differences(got, {"eager": self._eager}, tolerance)):
             return Verdict("right", self._is_folded)
@@ -115,7 +118,8 @@ class Trial:
         torch._dynamo.reset()
         with _compiler_settings(), _reuses() as reused:
             observation = observe(self._program, lambda: self._compiled_module(target, folds))
-        self._is_folded |= bool(reused)
+        self._is_folded |= any("reused body" in line for line in reused)
+        self._failures += [line for line in reused if "failed with" in line]
         return observation
 
     @functools.cached_property
@@ -199,12 +203,12 @@ def _compiler_settings():
 
 @contextlib.contextmanager
 def _reuses():
-    """Collects the lines in which refold says that it has reused a body."""
+    """Collects the lines in which refold says that it has reused a body, or has failed."""
     lines = []
 
     class Collector(logging.Handler):
         def emit(self, record):
-            if "reused body" in record.getMessage():
+            if "reused body" in record.getMessage() or "failed with" in record.getMessage():
                 lines.append(record.getMessage())
 
     logger, collector = logging.getLogger("refold.hierarchical_compile"), Collector()

@@ -38,19 +38,25 @@ def observe(run, model, inputs, trains):
     return outputs, [p.grad for p in model.parameters()], list(model.buffers()), inputs
 
 
+@pytest.fixture(params=[False, True], ids=["one_graph", "functions"])
+def split(request):
+    return request.param
+
+
 @pytest.fixture
-def matches_eager(channel):
+def matches_eager(channel, split):
     """Compiles a copy of the model, compares it with eager, and returns the number of calls."""
 
     def check(
         model, *inputs, inner="aot_eager", trains=True, min_nodes=4, tolerance=1e-5, **options
     ):
         compiled_model = copy.deepcopy(model)
-        backend = refold.backend(inner, min_nodes=min_nodes)
+        backend = refold.backend(inner, min_nodes=min_nodes, split=split)
         compiled = torch.compile(compiled_model, backend=backend, **options)
         want = observe(model, model, inputs, trains)
         got = observe(compiled, compiled_model, inputs, trains)
         torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+        assert "failed with" not in channel.text
         return channel.text.count("installed body") + channel.text.count("reused body")
 
     return check

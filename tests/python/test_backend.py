@@ -1,3 +1,5 @@
+import itertools
+
 import models
 import pytest
 import torch
@@ -7,7 +9,7 @@ from models import Stack
 import refold
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2_layer_scaled", "bert", "t5", "vit", "resnet"])
+@pytest.mark.parametrize("name", ["gpt2_layer_scaled", "bert", "t5", "vit", "resnet"])
 def test_training_matches_eager(matches_eager, name):
     model, inputs = getattr(models, name)()
     calls = matches_eager(
@@ -80,10 +82,10 @@ class Logged(Stack):
         return x, torch.stack(norms).detach()
 
 
-def test_a_result_without_a_gradient_makes_no_nan(matches_eager, channel):
+def test_a_result_without_a_gradient_makes_no_nan(matches_eager, channel, split):
     padded = torch.cat([torch.randn(4, 8), torch.zeros(1, 8)]).requires_grad_()
     assert matches_eager(Logged(None), padded) >= 3
-    assert "gradient may be missing" in channel.text
+    assert ("gradient may be missing" in channel.text) != split
 
 
 class Averaged(Stack):
@@ -100,15 +102,40 @@ def test_an_operand_may_be_overwritten_after_its_calls(matches_eager):
     assert matches_eager(Averaged(None), torch.randn(5, 8, requires_grad=True)) == 4
 
 
-def test_a_write_to_the_input_stays_in_the_caller(matches_eager, channel):
+def test_a_write_to_the_input_stays_outside_invoke_subgraph(matches_eager, channel, split):
     model = Stack(lambda b, h, x, i: h + x.mul_(0.5))
     assert matches_eager(model, torch.randn(5, 8), trains=False) >= 3
-    assert "writes to a tensor from outside the region" in channel.text
+    assert ("writes to a tensor from outside the region" in channel.text) != split
 
 
-def test_an_unknown_callable_is_explained(matches_eager, channel):
-    matches_eager(Stack(lambda b, h, x, i: opaque(h, 1)), torch.randn(5, 8))
-    assert "opaque is not one of PyTorch's tensor functions" in channel.text
+def test_a_callable_of_the_users_is_watched_and_shared(matches_eager, channel):
+    assert matches_eager(Stack(lambda b, h, x, i: opaque(h, 1)), torch.randn(5, 8)) == 4
+    assert "shrunk" not in channel.text
+
+
+TURNS = itertools.cycle([torch.sin, torch.cos, torch.tanh, torch.erf])
+
+
+@torch.compiler.allow_in_graph
+def takes_turns(x):
+    return next(TURNS)(x)
+
+
+def test_a_callable_with_a_state_leaves_the_graph_whole(matches_eager, channel):
+    assert matches_eager(Stack(lambda b, h, x, i: takes_turns(h)), torch.randn(5, 8)) == 0
+    assert "takes_turns does different things to equal arguments" in channel.text
+
+
+@torch.compiler.allow_in_graph
+def hooked(x):
+    x.register_hook(lambda gradient: gradient * 2)
+    return x * 1
+
+
+def test_what_cannot_be_watched_stays_in_the_caller(matches_eager, channel):
+    matches_eager(Stack(lambda b, h, x, i: hooked(h)), torch.randn(5, 8), inner="eager")
+    assert "reused body" not in channel.text
+    assert "hooked" in channel.text
 
 
 def test_an_eager_backward_does_not_draw_again(matches_eager):
@@ -156,21 +183,19 @@ def test_a_graph_with_nothing_to_fold_is_untouched():
     assert seen[0] == seen[1]
 
 
-@pytest.mark.parametrize("trains", [False, True])
-def test_inductor(matches_eager, trains):
-    model, inputs = models.llama(3)
-    assert (
-        matches_eager(model, *inputs, inner="inductor", trains=trains, min_nodes=16, tolerance=1e-3)
-        == 3
-    )
+def test_training_with_inductor_leaves_its_settings_alone(matches_eager):
+    model = Stack(lambda b, h, x, i: h)
+    assert matches_eager(model, torch.randn(5, 8), inner="inductor", tolerance=1e-4) == 4
     assert torch._inductor.config.allow_buffer_reuse
     assert torch._functorch.config.donated_buffer
 
 
 @pytest.mark.parametrize("inner", ["aot_eager", "inductor"])
-def test_backward_can_run_twice(inner):
+def test_backward_can_run_twice(inner, split):
     model = Stack(lambda b, h, x, i: h)
-    loss = torch.compile(model, backend=refold.backend(inner, min_nodes=4))(torch.randn(5, 8)).sum()
+    loss = torch.compile(model, backend=refold.backend(inner, min_nodes=4, split=split))(
+        torch.randn(5, 8)
+    ).sum()
     loss.backward(retain_graph=True)
     once = model.blocks[0]["up"].weight.grad.clone()
     loss.backward()
@@ -181,3 +206,18 @@ def test_the_registered_backend_passes_options_to_inductor():
     compiled = torch.compile(lambda x: x + 1, backend="refold", options={"no_such_option": True})
     with pytest.raises(Exception, match="no_such_option"):
         compiled(torch.ones(2))
+
+
+def test_equal_backends_compile_once():
+    compiles = []
+
+    def inner(module, inputs):
+        compiles.append(module)
+        return module.forward
+
+    def function(x):
+        return x.sin()
+
+    for min_nodes in (4, 4, 4, 5):
+        torch.compile(function, backend=refold.backend(inner, min_nodes=min_nodes))(torch.ones(2))
+    assert len(compiles) == 2

@@ -189,11 +189,11 @@ def test_a_module_without_examples_is_left_unfolded():
     assert "no example" in report.refusals[0].summary
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/backend.md"])
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, inputs = models.llama(32)
-    names = {"model": model, "inputs": inputs}
+    names = {"refold": refold, "torch": torch, "model": model, "inputs": inputs}
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert snippets
     for snippet in snippets:

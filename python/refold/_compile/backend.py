@@ -1,7 +1,8 @@
 """The `torch.compile` backend: plans the captured graph, and hands it to another backend."""
 
+import contextlib
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -11,19 +12,32 @@ from refold import _core, _logging, _private
 from refold._compile import driver, one_graph
 from refold._compile.floats import without_symbolic_floats
 from refold._compile.inner import Inner
+from refold._fx import ambient
 from refold._fx.describe import Description
 from refold._fx.examples import example
 from refold._fx.symbols import Unsupported
 from refold._programs import warn_if_untested
 
 
+@contextlib.contextmanager
+def unless_it_fails(step: str) -> Iterator[None]:
+    """If the fault is the model's, compiling the whole graph then shows it as PyTorch would."""
+    try:
+        # A step that fails may stop inside a scope.
+        with ambient.restored():
+            yield
+    except (Unsupported, _private.RestartAnalysis):
+        raise
+    except Exception as error:
+        raise Unsupported(f"{step} failed with {error!r}") from error
+
+
 def _trains(module: fx.GraphModule) -> bool:
-    results = _private.tree_leaves(
-        [example(node) for node in module.graph.nodes if node.op != "placeholder"]
-    )
+    values = (example(node) for node in module.graph.nodes if node.op.startswith("call_"))
     return any(
-        isinstance(value, torch.Tensor) and value.requires_grad and not value.is_leaf
-        for value in results
+        isinstance(item, torch.Tensor) and item.requires_grad and not item.is_leaf
+        for value in values
+        for item in (value if isinstance(value, tuple | list) else [value])
     )
 
 
@@ -59,6 +73,8 @@ class Backend:
                 return self._share(module, inputs, inner)
             except Unsupported as reason:
                 _core.log(f"the graph is left whole: {reason}")
+                if reason.__cause__ is not None:
+                    _logging.warn(f"refold shares nothing in this graph: {reason}")
         return inner(module, inputs)
 
     def _share(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:
@@ -70,11 +86,13 @@ class Backend:
             raise Unsupported(target.obstacle)
         if self._split:
             driver.require_plain_inputs(module, inputs)
-        described = Description(without_symbolic_floats(module), self._pure)
-        plan, _ = described.plan("torch.compile", target, self._min_nodes, lifts_numbers=True)
+        with unless_it_fails("planning"):
+            described = Description(without_symbolic_floats(module), self._pure)
+            plan, _ = described.plan("torch.compile", target, self._min_nodes, lifts_numbers=True)
         self.seconds += time.perf_counter() - start
         if self._split and not plan.obstacle:
-            return driver.compile_functions(described, plan, inner)
+            with unless_it_fails("compiling a part of it alone"):
+                return driver.compile_functions(described, plan, inner)
         if plan.graphs[-1].calls:
             return one_graph.compile_one_graph(described, plan, inputs, inner, trains)
         return inner(module, inputs)

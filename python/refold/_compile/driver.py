@@ -15,7 +15,6 @@ from refold import _core, _private
 from refold._compile.body import Body, Function, Operands, compile_body, relaid
 from refold._compile.inner import Inner
 from refold._compile.table import TABLE
-from refold._fx import ambient
 from refold._fx.copier import Copier
 from refold._fx.describe import Description
 from refold._fx.examples import example, hint, is_plain_tensor
@@ -134,24 +133,11 @@ class _Driver:
         hints = list(map(hint, sizes))
         function = next((it for it in variants if holds(it, hints)), None)
         if function is None:
-            function = self._compile(body, operands, sizes, examples)
+            function = compile_body(body, operands, sizes, examples, self._inner)
+            self._compiled += 1
             variants.append(function)
         if not holds(function, sizes):
             raise Unsupported(
                 f"a function's guards do not hold for its own call: {function.guards}"
             )
         return function
-
-    def _compile(
-        self, body: Body, operands: Operands, sizes: list[Any], results: list[Any]
-    ) -> Function:
-        self._compiled += 1
-        try:
-            # A failed compile may stop inside a scope.
-            with ambient.restored():
-                return compile_body(body, operands, sizes, results, self._inner)
-        except _private.RestartAnalysis:
-            raise
-        except Exception as error:
-            # If the fault is the model's, compiling the whole graph shows it as PyTorch would.
-            raise Unsupported(f"a part of it failed to compile alone: {error!r}") from error

@@ -1,6 +1,5 @@
 """A node's arguments and annotations, so that equal descriptions mean equal type and bits."""
 
-import enum
 import functools
 import struct
 from collections.abc import Callable, Iterator
@@ -83,10 +82,15 @@ class Arguments:
             return str(value)
         if isinstance(value, (*_SPELLED_BY_REPR, _private.OpOverload)):
             return _core.Spelled(repr(value))
-        if isinstance(value, enum.Enum) or hasattr(type(value), "__members__"):
+        if is_enum(value):
             return _core.Spelled(f"{type(value).__module__}.{value}")
         self.identities_used += 1
         return _core.Spelled(f"the {type(value).__name__} at {id(value):#x}")
+
+
+def is_enum(value: Any) -> bool:
+    """Python's, or one that pybind11 has made."""
+    return hasattr(type(value), "__members__")
 
 
 def spelling(item: Any) -> str:

@@ -7,8 +7,6 @@ is observed under the state that it will have.
 
 import functools
 import operator
-import re
-import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -17,48 +15,19 @@ from torch import fx
 
 from refold import _core, _private
 from refold._core import Effects
-from refold._fx import ambient, arguments
-from refold._fx.described import Call, DescribedGraph, Scope, Value
+from refold._fx import ambient, arguments, naming
+from refold._fx.behaviours import Behaviours
+from refold._fx.described import Call, DescribedGraph, Scope, Value, items_of
 from refold._fx.examples import NO_EXAMPLE, ExampleDescriber, example
-from refold._fx.observer import Behaviour, Observer, is_foreign, unknown
+from refold._fx.observer import Behaviour
 from refold._fx.watcher import operator_name
 
 _BY_RULE = _core.Observation(follows_rule=True)
 _SCOPE_TOKEN = _core.Spelled("the scope's token")
 
 
-def _items(node: fx.Node, value: Any) -> list[Any] | None:
-    """The items of a tuple that is only ever taken apart."""
-    if not isinstance(value, tuple | list) or any(isinstance(item, tuple | list) for item in value):
-        return None
-    is_taken_apart = all(
-        user.target is operator.getitem and type(user.args[1]) is int for user in node.users
-    )
-    return list(value) if is_taken_apart else None
-
-
-@functools.lru_cache(maxsize=4096)
-def _module_path(traced: str) -> str:
-    path = re.sub(r"^[LG]\['\w+'\]|(\.__dict__)?\._modules|\]|'", "", traced)
-    return path.replace("[", ".").lstrip(".")
-
-
-def _label(target: Any) -> tuple[str, str]:
-    """A name for people, and what tells it from other callables that have that name."""
-    if isinstance(target, str):
-        return f"Tensor.{target}", "method"
-    if isinstance(target, _private.OpOverload | _private.OpOverloadPacket):
-        return operator_name(target), type(target).__name__
-    if isinstance(target, _private.HigherOrderOperator):
-        return f"higher_order.{target.name()}", type(target).__name__
-    package, name = getattr(target, "__module__", None) or "torch", getattr(target, "__name__", "")
-    is_found_by_name = getattr(sys.modules.get(package), name, None) is target
-    is_fixed = is_found_by_name and not is_foreign(target)
-    return f"{package}.{name or type(target).__name__}", "function" if is_fixed else hex(id(target))
-
-
 class Description:
-    """`obstacle` says why nothing may be shared, if describing has found a reason."""
+    """The engine's program, and the way back from its numbers to FX."""
 
     def __init__(
         self,
@@ -70,15 +39,12 @@ class Description:
         """`trained` are inputs that need a gradient although their examples do not say so, and
         `named` are nodes that something outside the graph refers to."""
         self.program = _core.Program()
-        self.obstacle = ""
         self.graphs: dict[int, DescribedGraph] = {}
-        self.pure = {name.replace("::", ".").removesuffix(".default") for name in pure}
         self.trained = trained
         self.is_export = not any("example_value" in node.meta for node in module.graph.nodes)
         self.examples = ExampleDescriber(self.program)
-        self.observer = Observer()
-        self.behaviours: dict[tuple[Any, ...], Behaviour] = {}
-        self.labels = functools.cache(_label)
+        self.behaviours = Behaviours(pure)
+        self.labels = functools.cache(naming.label)
         self.has_rule = functools.cache(_core.knows_operator)
         self.source_line = functools.cache(_core.user_source_line)
         self._by_module: dict[tuple[int, ambient.Ambient], DescribedGraph] = {}
@@ -88,12 +54,12 @@ class Description:
                 self.root = self.describe(module, named)
             finally:
                 # Dropping its token ends an inference mode that the graph leaves on.
-                self.observer.live.clear()
+                self.behaviours.live.clear()
 
     def plan(
         self, name: str, target: _core.Target, min_nodes: int, lifts_numbers: bool
     ) -> tuple[_core.Plan, _core.Report]:
-        target.obstacle = target.obstacle or self.obstacle
+        target.obstacle = target.obstacle or self.behaviours.obstacle
         return self.program.plan(name, target, min_nodes, lifts_numbers)
 
     def enter(self, state: ambient.Ambient) -> None:
@@ -222,35 +188,12 @@ class _GraphDescriber:
         return identity == "function" and (op.startswith("torch.") or not takes_tensor)
 
     def _add_observed(self, call: Call) -> None:
-        whole, node = self._whole, call.node
-        inner = [
-            self._graph.inner[used] for used in node.all_input_nodes if used in self._graph.inner
-        ]
-        call.is_local |= is_foreign(node.target) or any(graph.is_local for graph in inner)
-        if node.op == "call_module":
-            call.op, call.identity = "a module call", node.target
-            seen = unknown("may do anything")
-        elif call.op in whole.pure:
-            seen = Behaviour()
-        elif inner:
-            seen = self._of_inner_graphs(node, inner)
-        elif isinstance(node.target, _private.HigherOrderOperator):
-            seen = unknown("is a higher-order operator without a graph, so it may do anything")
-        else:
-            seen = self._behaviour(call)
+        seen = self._whole.behaviours.of(call, self._graph, self._whole.state)
         if seen.is_stateful:
             return self._add_stateful(call, seen)
-        if whole.state.transforms > whole.entry.transforms and not seen.doubt:
-            self._keep_live(node, seen.result)
-        if seen.with_number is not None and len(node.all_input_nodes) == 1:
+        if seen.with_number is not None and len(call.node.all_input_nodes) == 1:
             self._respell(call, *seen.with_number)
         return self._append(call, seen)
-
-    def _keep_live(self, node: fx.Node, result: Any) -> None:
-        live = self._whole.observer.live
-        live[node] = result
-        if _items(node, result) is not None:
-            live.update({user: result[user.args[1]] for user in node.users})
 
     def _respell(self, call: Call, aten: Any, at: int, number: float) -> None:
         """`x * 2`, `2 * x` and `x.mul(2)` are one operator, whose number the engine may lift."""
@@ -263,65 +206,11 @@ class _GraphDescriber:
             call.arguments = [self._argument_for(tensor), self._arguments.flatten(number, True)]
             call.with_number = (aten, tensor)
 
-    def _behaviour(self, call: Call) -> Behaviour:
-        whole, graph, node = self._whole, self._graph, call.node
-        nodes = node.all_input_nodes
-        facts = [
-            graph.values[graph.numbers[it]].facts if it in graph.numbers else None for it in nodes
-        ]
-        is_opaque = any(type(it) is _core.Spelled for it in facts)
-        if is_opaque or whole.state.transforms > whole.entry.transforms:
-            return whole.observer.observe(node)
-        places = {graph.numbers.get(used): at for at, used in enumerate(nodes)}
-        signature = (
-            node.target,
-            whole.state,
-            *call.names,
-            *[it[0] if type(it) is tuple else (type(it), it) for it in facts],
-            *[
-                places[item.value] if type(item) is _core.Use else arguments.spelling(item)
-                for argument in call.arguments
-                for item in (argument if type(argument) is list else (argument,))
-            ],
-            _gives_tensor(example(node)),
-        )
-        known = whole.behaviours.get(signature)
-        if known is not None and not is_foreign(node.target):
-            return known
-        seen = whole.observer.observe(node)
-        if known is not None and known.trace != seen.trace:
-            whole.obstacle = f"{call.op} does different things to equal arguments"
-        if not seen.is_stateful:
-            whole.behaviours[signature] = seen
-        return seen
-
-    def _of_inner_graphs(self, node: fx.Node, inner: list[DescribedGraph]) -> Behaviour:
-        seen = Behaviour()
-        written: set[int] = set()
-        for graph in inner:
-            seen.effects |= graph.effects
-            seen.doubt = seen.doubt or graph.doubt
-            written |= _storages(graph, graph.inputs) & _storages(
-                graph, [number for call in graph.calls for number in call.written]
-            )
-        # Dynamo gives an inner graph the very examples of its operands; otherwise any may be meant.
-        storages = [
-            _storages(
-                self._graph, [self._graph.numbers[used]] if used in self._graph.numbers else []
-            )
-            for used in node.all_input_nodes
-        ]
-        is_traceable = written <= set().union(*storages)
-        seen.written = [
-            at for at, own in enumerate(storages) if own & written or (own and not is_traceable)
-        ]
-        return seen
-
     def _add_stateful(self, call: Call, seen: Behaviour) -> None:
         whole, node, position = self._whole, call.node, len(self._graph.calls)
         before, after = whole.state, ambient.Ambient.now()
         if example(node) is NO_EXAMPLE or after != before:
-            whole.observer.live[node] = seen.result
+            whole.behaviours.live[node] = seen.result
         if after == before:
             if not (node.all_input_nodes or seen.effects or seen.result is None):
                 self._constants[node] = self._arguments.flatten(seen.result, False)
@@ -394,7 +283,7 @@ class _GraphDescriber:
         whole, graph, node = self._whole, self._graph, call.node
         value = example(node)
         value = None if value is NO_EXAMPLE and not (node.users and seen) else value
-        items = _items(node, value)
+        items = items_of(node, value)
         results = [value] if items is None else items
         if seen is None:
             facts = list(map(whole.examples.describe, results))
@@ -411,7 +300,7 @@ class _GraphDescriber:
             call.annotation,
             node.name,
             whole.source_line(node.meta.get("stack_trace") or ""),
-            _module_path(next(reversed(stack.values()))[0]) if stack else "",
+            naming.module_path(next(reversed(stack.values()))[0]) if stack else "",
             "" if seen is None else seen.doubt,
         )
         call.results = range(first, first + len(results))
@@ -425,12 +314,3 @@ class _GraphDescriber:
         for reader in node.users:
             graph.numbers[reader] = first + reader.args[1] % len(items)
             graph.values[graph.numbers[reader]].reader = reader
-
-
-def _gives_tensor(value: Any) -> bool:
-    return any(map(torch.is_tensor, value if isinstance(value, tuple | list) else [value]))
-
-
-def _storages(graph: DescribedGraph, numbers: list[int]) -> set[int]:
-    facts = (graph.values[number].facts for number in numbers)
-    return {it[1] for it in facts if type(it) is tuple}

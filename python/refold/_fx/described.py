@@ -3,6 +3,7 @@
 A node that returns a tuple and the `getitem` nodes that take it apart count as one node.
 """
 
+import operator
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,16 @@ from torch import fx
 
 from refold import _core
 from refold._fx.arguments import spelling
+
+
+def items_of(node: fx.Node, value: Any) -> list[Any] | None:
+    """The items of a tuple that is only ever taken apart."""
+    if not isinstance(value, tuple | list) or any(isinstance(item, tuple | list) for item in value):
+        return None
+    is_taken_apart = all(
+        user.target is operator.getitem and type(user.args[1]) is int for user in node.users
+    )
+    return list(value) if is_taken_apart else None
 
 
 @dataclass(slots=True)

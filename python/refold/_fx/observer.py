@@ -5,7 +5,6 @@ with the same signature.
 """
 
 import contextlib
-import enum
 import inspect
 import warnings
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from torch import fx
 from refold import _private
 from refold._core import Effects
 from refold._fx import ambient
+from refold._fx.arguments import is_enum
 from refold._fx.examples import NO_EXAMPLE, SYMBOLIC, example, extents, hint, is_plain_tensor
 from refold._fx.stand_ins import StandIns
 from refold._fx.watcher import AutogradWatcher, OperatorWatcher, leaves_reached, storages_within
@@ -40,10 +40,12 @@ class Behaviour:
     result: Any = None
     # It took and gave no tensor, so what it does may depend on more than its signature.
     is_stateful: bool = False
+    # It runs a custom operator, which may be defined anew before another graph is compiled.
+    is_local: bool = False
 
 
 def unknown(doubt: str) -> Behaviour:
-    return Behaviour(Effects.unknown, doubt)
+    return Behaviour(Effects.unknown, doubt, is_local=True)
 
 
 def is_foreign(target: Any) -> bool:
@@ -71,6 +73,8 @@ class Observer:
         self._stand_ins = StandIns(hint)
         # What nodes gave that no stand-in can replace: a scope's token, or a tensor under vmap.
         self.live: dict[fx.Node, Any] = {}
+        # The stand-ins for what transforms have taken from outside.
+        self._entered: list[Any] = []
 
     def observe(self, node: fx.Node) -> Behaviour:
         nodes = node.all_input_nodes
@@ -127,6 +131,8 @@ class Observer:
         seen = Behaviour(operators.effects, result=result)
         seen.written = [at for at, own in enumerate(storages) if own & operators.written]
         seen.changes_metadata = before != [_metadata(value) for value in values]
+        if self._writes_only_inside_transform(operands, operators):
+            seen.written = [at for at in seen.written if is_plain_tensor(values[at])]
         if not all(is_plain_tensor(values[at]) for at in seen.written):
             return unknown("writes to something that is not a plain tensor")
         for position, item in enumerate(result if isinstance(result, tuple | list) else [result]):
@@ -149,10 +155,23 @@ class Observer:
             ]
         return seen
 
+    def _writes_only_inside_transform(
+        self, operands: dict[fx.Node, Any], operators: OperatorWatcher
+    ) -> bool:
+        """Nothing outside can see a write to memory that was made in there, without a gradient."""
+        if not _private.transform_depth():
+            return False
+        self._entered += [value for used, value in operands.items() if used not in self.live]
+        taken = _private.tree_leaves([call[1:] for call in operators.calls])
+        return operators.written.isdisjoint(storages_within(self._entered)) and not any(
+            torch.is_tensor(value) and value.requires_grad for value in taken
+        )
+
     @staticmethod
     def _note_calls(
         node: fx.Node, values: list[Any], operators: OperatorWatcher, seen: Behaviour
     ) -> None:
+        seen.is_local = any(it.namespace not in ("aten", "prims") for it, _, _ in operators.calls)
         if is_foreign(node.target):
             seen.trace = repr(_private.tree_map(_spelled, operators.calls))
         # It may read the rest of the storage behind a view, which a boundary would not pass on.
@@ -180,7 +199,7 @@ class Observer:
         if result is None and (takes_size or is_aten):
             seen.effects |= Effects.ordered
         seen.is_stateful = True
-        gives_constant = isinstance(result, enum.Enum) and not is_foreign(node.target)
+        gives_constant = is_enum(result) and not is_foreign(node.target)
         if not (takes_size or is_aten or gives_constant or node.target in ambient.fully_seen()):
             seen.effects, seen.doubt = Effects.unknown, "may change state that refold cannot see"
         return seen

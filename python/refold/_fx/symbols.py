@@ -19,11 +19,10 @@ def symbols_in(examples: list[Any]) -> list[sympy.Symbol]:
     found: dict[sympy.Symbol, None] = {}
     for value in examples:
         for size in sizes_within(value):
-            if type(size) is not int:
-                # In the order of their making, which corresponds from one layer to the next.
-                ranges = list(size.node.shape_env.var_to_range)
-                new = size.node.expr.free_symbols - found.keys()
-                found |= dict.fromkeys(sorted(new, key=ranges.index) if len(new) > 1 else new)
+            new = set() if type(size) is int else size.node.expr.free_symbols - found.keys()
+            # In the order of their making, which corresponds from one layer to the next.
+            made = (it for it in size.node.shape_env.var_to_range if it in new) if new else ()
+            found |= dict.fromkeys(made)
     return list(found)
 
 

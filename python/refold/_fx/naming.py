@@ -1,0 +1,31 @@
+"""What targets and modules are called in reports. No name decides that two things are equal."""
+
+import functools
+import re
+import sys
+from typing import Any
+
+from refold import _private
+from refold._fx.observer import is_foreign
+from refold._fx.watcher import operator_name
+
+
+@functools.lru_cache(maxsize=4096)
+def module_path(traced: str) -> str:
+    path = re.sub(r"^[LG]\['\w+'\]|(\.__dict__)?\._modules|\]|'", "", traced)
+    return path.replace("[", ".").lstrip(".")
+
+
+def label(target: Any) -> tuple[str, str]:
+    """A name for people, and what tells it from other callables that have that name."""
+    if isinstance(target, str):
+        return f"Tensor.{target}", "method"
+    if isinstance(target, _private.OpOverload | _private.OpOverloadPacket):
+        return operator_name(target), type(target).__name__
+    if isinstance(target, _private.HigherOrderOperator):
+        return f"higher_order.{target.name()}", type(target).__name__
+    package, name = getattr(target, "__module__", None) or "torch", getattr(target, "__name__", "")
+    # A name that leads back to the very object says as much as its address, in any process.
+    is_found_by_name = getattr(sys.modules.get(package), name, None) is target
+    is_fixed = is_found_by_name and not is_foreign(target)
+    return f"{package}.{name or type(target).__name__}", "function" if is_fixed else hex(id(target))

@@ -1,0 +1,260 @@
+"""The backend's default route, on which each distinct body is compiled as a function."""
+
+import gc
+import os
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+
+import refold
+from refold._compile.table import TABLE
+
+X = torch.linspace(-1, 1, 32).view(4, 8)
+
+
+class Counting:
+    """An inner backend that keeps the number of calls in each graph that it is given."""
+
+    def __init__(self, inner="aot_eager"):
+        self.sizes, self.inner = [], torch._dynamo.lookup_backend(inner)
+
+    def __call__(self, module, inputs, **options):
+        self.sizes.append(sum(node.op.startswith("call_") for node in module.graph.nodes))
+        return self.inner(module, inputs)
+
+    def compile(self, model, **options):
+        return torch.compile(
+            model, backend=refold.backend(self, min_nodes=4, split=True), **options
+        )
+
+
+def layers(count, activation=nn.Tanh):
+    return nn.Sequential(
+        *(
+            m
+            for _ in range(count)
+            for m in (nn.Linear(8, 8), activation(), nn.LayerNorm(8), nn.GELU())
+        )
+    )
+
+
+def run(model):
+    return lambda x: model(x)
+
+
+def test_a_named_inner_is_split_for_and_a_callable_is_not():
+    inner = Counting()
+    torch.compile(run(layers(3)), backend=refold.backend(inner, min_nodes=4))(X)
+    assert len(inner.sizes) == 1 and not len(TABLE)
+    torch.compile(run(layers(3)), backend=refold.backend("aot_eager", min_nodes=4))(X)
+    assert len(TABLE)
+
+
+@torch.no_grad()
+def test_models_and_graphs_share_a_body_until_dynamo_is_reset():
+    def broken(x):
+        x = first(x)
+        torch._dynamo.graph_break()
+        return second(x)
+
+    inner, first, second, third = Counting(), layers(3), layers(5), layers(1)
+    torch.testing.assert_close(inner.compile(broken)(X), broken(X))
+    compiled = inner.compile(run(third))
+    torch.testing.assert_close(compiled(X), third(X))
+    assert inner.sizes == [4]
+    for compiles in (2, 3):
+        torch._dynamo.reset()
+        assert not len(TABLE)
+        compiled(X)
+        assert len(inner.sizes) == compiles
+
+
+CHANGES = {
+    "autocast": lambda: torch.autocast("cpu"),
+    "gradients": torch.enable_grad,
+    "attention": lambda: nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH),
+    "inductor": lambda: torch._inductor.config.patch({"cpp.simdlen": 1}),
+    "custom_pass": lambda: torch._inductor.config.patch(post_grad_custom_post_pass=print),
+    "autograd": lambda: torch._functorch.config.patch(activation_memory_budget=0.5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_the_key_has_what_the_code_depends_on(change):
+    inner, model = Counting(), layers(1)
+    inner.compile(lambda x: model(x))(X)
+    inner.compile(lambda x: model(x))(X)
+    assert len(inner.sizes) == 1
+    with CHANGES[change]():
+        inner.compile(lambda x: model(x))(X)
+    assert len(inner.sizes) == 2
+
+
+@torch.no_grad()
+def test_other_options_operators_and_layouts_get_other_code():
+    inner, model, other = Counting(), layers(1), layers(1, nn.Sigmoid)
+    inner.compile(lambda x: model(x))(X)
+    inner.compile(lambda x: model(x), options={"a": 1})(X)
+    inner.compile(lambda x: other(x))(X)
+    inner.compile(lambda x: model(x))(X.t().contiguous().t())
+    assert len(inner.sizes) == 4
+
+
+def test_the_table_holds_no_weights_and_is_bounded(monkeypatch):
+    monkeypatch.setattr(TABLE, "capacity", 2)
+    model = layers(3)
+    weight = weakref.ref(model[0].weight)
+    Counting().compile(run(model))(X).sum().backward()
+    del model
+    gc.collect()
+    assert len(TABLE) == 2
+    assert weight() is None
+    Counting().compile(lambda x: x.sin())(X)
+    assert len(TABLE) == 2
+
+
+@torch.no_grad()
+def test_each_call_has_the_guards_of_its_body_on_its_own_symbols():
+    def guarding(module, inputs):
+        # As a compiler may, this one relies on the parity of a size.
+        rows = next(it for it in inputs if isinstance(it, torch.SymInt))
+        is_even = bool(rows % 2 == 0)
+        compiles.append(is_even)
+        return lambda *arguments: tuple(it + is_even for it in module(*arguments))
+
+    def model(*caches):
+        return [cache.sin().cos().neg().sum(0).exp() for cache in caches]
+
+    compiles = []
+    compiled = torch.compile(model, backend=refold.backend(guarding, min_nodes=4, split=True))
+    for lengths in [(4, 6, 8), (10, 12, 14), (4, 6, 7), (3, 6, 8)]:
+        caches = [torch.ones(length, 2) for length in lengths]
+        for cache in caches:
+            torch._dynamo.mark_dynamic(cache, 0)
+        want = [it + (length % 2 == 0) for it, length in zip(model(*caches), lengths, strict=True)]
+        torch.testing.assert_close(compiled(*caches), want)
+    assert compiles == [True, False]
+
+
+@torch.no_grad()
+def test_a_differing_number_is_an_operand_and_another_difference_stays_in_the_driver():
+    def model(x, middle):
+        for layer in range(6):
+            x = middle(x.sin().cos().neg().exp(), layer).tanh().abs().sqrt().erf() + x
+        return x
+
+    for middle, sizes in [(lambda x, i: (i + 0.5) * x, [10]), (lambda x, i: x.roll(i), [4, 9, 5])]:
+        inner = Counting()
+        assert torch.equal(inner.compile(model)(X, middle), model(X, middle))
+        assert inner.sizes == sizes
+
+
+@pytest.mark.parametrize(("use", "compiles"), [(torch.mul, 1), (torch.clamp_max, 3)])
+@torch.no_grad()
+def test_a_float_that_changes_is_not_compiled_for_each_value(use, compiles):
+    def model(x, number):
+        for _ in range(3):
+            x = use(x.sin().cos(), number).neg() + x
+        return x
+
+    inner = Counting("eager")
+    compiled = inner.compile(model, dynamic=True)
+    for number in (0.25, 0.5, 0.75, 0.8, 0.9):
+        torch.testing.assert_close(compiled(X, number), model(X, number))
+    assert len(inner.sizes) <= compiles
+
+
+@torch.no_grad()
+def test_tensor_subclasses_are_compared_by_what_they_hold():
+    def model(x, weights):
+        for weight in weights:
+            both = (x * weight).sin().cos()
+            x = (both.a + both.b).tanh()
+        return x
+
+    def compiles(last):
+        torch._dynamo.reset()
+        weights = [TwoTensor(torch.rand(8), torch.rand(8)) for _ in range(4)] + [last]
+        inner = Counting()
+        torch.testing.assert_close(inner.compile(model)(X, weights), model(X, weights))
+        return len(inner.sizes)
+
+    assert compiles(TwoTensor(torch.rand(8), torch.rand(8))) == 1
+    assert compiles(TwoTensor(torch.rand(8), torch.rand(8).double())) == 2
+
+
+@torch.no_grad()
+def test_the_driver_drops_each_value_after_its_last_use():
+    results, alive = [], []
+
+    def inner(module, inputs):
+        def function(*arguments):
+            alive.append(sum(result() is not None for result in results))
+            (result,) = module(*arguments)
+            results.append(weakref.ref(result))
+            return (result,)
+
+        return function
+
+    torch.compile(run(layers(5)), backend=refold.backend(inner, min_nodes=4, split=True))(X)
+    assert alive == [0, 1, 1, 1, 1]
+
+
+@torch.no_grad()
+def test_a_result_gets_the_strides_that_the_next_function_expects():
+    def transposing(module, inputs):
+        def function(x, *weights):
+            assert x.is_contiguous()
+            return [it.t().contiguous().t() for it in module(x, *weights)]
+
+        return function
+
+    model = layers(3)
+    compiled = torch.compile(
+        run(model), backend=refold.backend(transposing, min_nodes=4, split=True)
+    )
+    torch.testing.assert_close(compiled(X), model(X))
+
+
+@torch.no_grad()
+def test_a_body_that_fails_alone_leaves_the_graph_whole(caplog):
+    def picky(module, inputs):
+        assert len(inputs) > 10, "too small"
+        return module.forward
+
+    model = layers(3)
+    compiled = torch.compile(run(model), backend=refold.backend(picky, min_nodes=4, split=True))
+    torch.testing.assert_close(compiled(X), model(X))
+    assert "shares nothing" in caplog.text and "too small" in caplog.text
+
+
+RESTART = """
+import sys, torch, refold
+from test_functions import layers, X
+model = layers(int(sys.argv[1]))
+compiled = torch.compile(lambda x: model(x * 2).sum(), backend=refold.backend(min_nodes=4))
+compiled(X.requires_grad_()).backward()
+counts = torch._dynamo.utils.counters["aot_autograd"]
+print(counts["autograd_cache_hit"], counts["autograd_cache_miss"], counts["autograd_cache_bypass"])
+"""
+
+
+def test_another_process_at_another_depth_finds_every_function_on_disk(tmp_path):
+    def counts(depth):
+        command = [sys.executable, "-c", RESTART, str(depth)]
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        done = subprocess.run(
+            command, env=environment, cwd=Path(__file__).parent, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.split()
+
+    assert counts(3) == ["0", "3", "0"]
+    assert counts(7) == ["3", "0", "0"]

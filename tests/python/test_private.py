@@ -1,0 +1,75 @@
+"""Each use of a private name of PyTorch, so that a version that moves one says which."""
+
+import re
+from pathlib import Path
+
+import pytest
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+import refold
+from refold import _private
+
+
+@pytest.mark.parametrize("name", _private.NAMES)
+def test_the_name_exists(name):
+    assert getattr(_private, name) is not None, f"PyTorch has moved {_private.NAMES[name]}"
+
+
+def test_no_other_module_uses_one():
+    private = re.compile(r"\btorch(\.\w+)*\._(?!_)\w|from torch[\w.]* import _")
+    package = Path(refold.__file__).parent
+    found = [
+        f"{path.relative_to(package)}: {line.strip()}"
+        for path in package.rglob("*.py")
+        if path.name != "_private.py"
+        for line in path.read_text().splitlines()
+        if private.search(re.sub(r"`.*?`|torch\.ops\.[\w.]+", "", line))
+    ]
+    assert found == []
+
+
+def test_storages_views_and_schemas():
+    base = torch.ones(4)
+    assert _private.storage_key(base[1:]) == _private.storage_key(base)
+    assert _private.storage_key(torch.ones(4)) != _private.storage_key(base)
+    assert _private.is_view(base[1:]) and not _private.is_view(base)
+    assert _private.schema(torch.ops.aten.neg_.default).arguments[0].alias_info.is_write
+
+
+def test_symbols():
+    shapes = ShapeEnv()
+    symbol = shapes.create_symbol(5, _private.LocalSource("rows"))
+    size = shapes.create_symintnode(symbol, hint=5)
+    assert size == 5
+    assert (_private.first_expression(size), size.node.expr) == (symbol, 5)
+    assert _private.function_of([symbol], [(7, (2 * symbol, sympy.Integer(1)))])(3) == [(7, (6, 1))]
+
+
+def test_global_state():
+    with torch.autograd.forward_ad.dual_level():
+        assert _private.dual_level() == 0
+    assert _private.dual_level() == -1
+    with torch.no_grad():
+        without_gradients = _private.global_state()
+    assert _private.global_state() == _private.global_state() != without_gradients
+    assert {"cpp_wrapper", "triton.cudagraphs"} <= set(
+        _private.config_names(_private.inductor_config)
+    )
+
+
+def test_weights_are_marked_for_autograd():
+    static = []
+
+    def inner(module, inputs):
+        static.append(
+            list(map(_private.is_static_input, module.graph.find_nodes(op="placeholder")))
+        )
+        compiled = torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+        static.append(_private.TracingContext.get().fw_metadata.static_input_indices)
+        return compiled
+
+    layer = torch.nn.Linear(2, 2)
+    torch.compile(lambda x: layer(x), backend=refold.backend(inner, split=True))(torch.ones(2))
+    assert static == [[False, True, True], [1, 2]]
