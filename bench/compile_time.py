@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Measures what it costs to compile a narrow Llama, in CPU seconds with g++ included.
 
-Each cell is a fresh process with an empty cache directory, and covers the first two steps. Not
-counted: imports, building the model, and the start-up that Inductor has whatever the model
-(probing the C++ compiler and precompiling its header), which is shown beside each figure.
+Each cell is a fresh process whose caches have nothing of the model, and covers the first two
+steps. Not counted: imports, building the model, and the start-up that Inductor has whatever the
+model (loading, probing the C++ compiler and precompiling its header).
 
     plain     torch.compile with Inductor
     refold    torch.compile with refold's backend
@@ -15,14 +15,18 @@ bench/step_cost.py measures the compiled model's speed and memory.
 """
 
 import argparse
+import contextlib
+import functools
 import itertools
 import json
 import logging.handlers
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 WORK = ("prefill", "decoding", "training")
@@ -38,16 +42,19 @@ def cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
+def start_up() -> dict[str, Any]:
+    import torch
+
+    torch.compile(lambda x: x.sin() + 1)(torch.ones(64))
+    return {}
+
+
 def measure(kind: str, layers: int, method: str, width: int) -> dict[str, Any]:
     import torch
     from llama_work import Work, compile_with
 
     work = Work(kind, layers, width, batch=2, tokens=64)
-    before = cpu_seconds()
-    torch.compile(lambda x: x.sin() + 1, backend="eager" if method == "tracing" else "inductor")(
-        torch.ones(64)
-    )
-    start_up = cpu_seconds() - before
+    start_up()
 
     logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
     logging.getLogger("torch._dynamo").addHandler(logged)
@@ -60,7 +67,6 @@ def measure(kind: str, layers: int, method: str, width: int) -> dict[str, Any]:
         work.step(compiled)
     return {
         "seconds": cpu_seconds() - before,
-        "start_up": start_up,
         "graphs": counters["stats"]["unique_graphs"],
         "disk_hits": counters["inductor"]["fxgraph_cache_hit"],
         "disk_misses": counters["inductor"]["fxgraph_cache_miss"],
@@ -83,8 +89,22 @@ def in_fresh_process(cell: list[Any], cache: str) -> dict[str, Any]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def cold_start(cell: list[Any]) -> dict[str, Any]:
+@functools.cache
+def cache_after_start_up() -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory()
+    in_fresh_process([], folder.name)
+    return folder
+
+
+@contextlib.contextmanager
+def new_cache() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as cache:
+        shutil.copytree(cache_after_start_up().name, cache, dirs_exist_ok=True)
+        yield cache
+
+
+def cold_start(cell: list[Any]) -> dict[str, Any]:
+    with new_cache() as cache:
         return in_fresh_process(cell, cache)
 
 
@@ -92,7 +112,7 @@ def summary(runs: list[dict[str, Any]]) -> str:
     def median(field: str) -> float:
         return statistics.median(run[field] for run in runs)
 
-    notes = [f"start-up {median('start_up'):.1f} s", f"graphs traced {median('graphs'):g}"]
+    notes = [f"graphs traced {median('graphs'):g}"]
     notes.append(f"disk cache hits {median('disk_hits'):g}, misses {median('disk_misses'):g}")
     if len(runs) > 1:
         notes.insert(0, "median of " + ", ".join(f"{run['seconds']:.1f}" for run in runs))
@@ -107,7 +127,7 @@ def report(cell: list[Any], repeats: int, restarts: bool) -> None:
         if not restarts:
             print(label, "cold", summary([cold_start(cell) for _ in range(repeats)]))
             return
-        with tempfile.TemporaryDirectory() as cache:
+        with new_cache() as cache:
             print(label, "cold", summary([in_fresh_process(cell, cache)]), flush=True)
             print(label, "warm", summary([in_fresh_process(cell, cache) for _ in range(repeats)]))
     except CellFailed as error:
@@ -130,8 +150,8 @@ def main() -> None:
     )
     parser.add_argument("--cell", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.cell:
-        print(json.dumps(measure(*options.cell)))
+    if options.cell is not None:
+        print(json.dumps(measure(*options.cell) if options.cell else start_up()))
         return
     for cell in itertools.product(options.work, options.layers, options.methods):
         report([*cell, options.width], options.repeats, options.warm_restart)

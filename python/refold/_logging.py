@@ -33,9 +33,11 @@ def _install_handler() -> None:
 
 
 def _torch_wants_channel() -> bool:
-    internal = sys.modules.get("torch._logging._internal")
-    if internal is not None and internal.log_state.is_artifact_enabled(_CHANNEL):
-        return True
+    if "torch" in sys.modules:
+        from refold import _private
+
+        if _private.is_logged(_CHANNEL):
+            return True
     return _CHANNEL in (name.strip(" +") for name in os.environ.get("TORCH_LOGS", "").split(","))
 
 

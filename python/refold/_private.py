@@ -28,6 +28,8 @@ NAMES = {
     "untransformed": "torch._C._functorch:get_unwrapped",
     "transform_depth": "torch._C._functorch:get_dynamic_layer_stack_depth",
     "leave_transforms": "torch._C._functorch:pop_dynamic_layer_stack_and_undo_to_depth",
+    "outside_transforms": "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",
+    "logs": "torch._logging._internal",
     "forward_ad": "torch.autograd:forward_ad",
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
     "set_forward_grad_enabled": "torch._C:_set_fwd_grad_enabled",
@@ -89,6 +91,10 @@ def schema(operator: Any) -> Any:
 def first_expression(size: Any) -> Any:
     """That of a symbolic scalar as it was made, before any symbol was replaced."""
     return size.node._expr
+
+
+def is_logged(artifact: str) -> bool:
+    return __getattr__("logs").log_state.is_artifact_enabled(artifact)
 
 
 def dual_level() -> int:

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.testing._internal.two_tensor import TwoTensor
 
 import refold
 from refold._compile.table import TABLE
@@ -150,7 +149,7 @@ def test_a_differing_number_is_an_operand_and_another_difference_stays_in_the_dr
             x = middle(x.sin().cos().neg().exp(), layer).tanh().abs().sqrt().erf() + x
         return x
 
-    for middle, sizes in [(lambda x, i: (i + 0.5) * x, [10]), (lambda x, i: x.roll(i), [4, 9, 5])]:
+    for middle, sizes in [(lambda x, i: (i + 0.5) * x, [10]), (lambda x, i: x.roll(i), [5, 9, 6])]:
         inner = Counting()
         assert torch.equal(inner.compile(model)(X, middle), model(X, middle))
         assert inner.sizes == sizes
@@ -171,23 +170,47 @@ def test_a_float_that_changes_is_not_compiled_for_each_value(use, compiles):
     assert len(inner.sizes) <= compiles
 
 
+class Quantised(torch.Tensor):
+    """Its values are `codes * step`."""
+
+    def __new__(cls, codes, step):
+        return cls._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+
+    def __init__(self, codes, step):
+        self.codes, self.step = codes, step
+
+    def __repr__(self):
+        return f"Quantised({self.codes}, {self.step})"
+
+    def __tensor_flatten__(self):
+        return ["codes"], self.step
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner, step, sizes, strides):
+        return cls(inner["codes"], step)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args, kwargs=None):
+        plain = [it.codes * it.step if isinstance(it, cls) else it for it in args]
+        return operator(*plain, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step", "compiles"),
+    [(torch.int8, 0.5, 1), (torch.int16, 0.5, 2), (torch.int8, 0.25, 2)],
+)
 @torch.no_grad()
-def test_tensor_subclasses_are_compared_by_what_they_hold():
+def test_tensor_subclasses_are_compared_by_what_they_hold(dtype, step, compiles):
     def model(x, weights):
         for weight in weights:
-            both = (x * weight).sin().cos()
-            x = (both.a + both.b).tanh()
+            x = (x * weight).sin().cos().tanh()
         return x
 
-    def compiles(last):
-        torch._dynamo.reset()
-        weights = [TwoTensor(torch.rand(8), torch.rand(8)) for _ in range(4)] + [last]
-        inner = Counting()
-        torch.testing.assert_close(inner.compile(model)(X, weights), model(X, weights))
-        return len(inner.sizes)
-
-    assert compiles(TwoTensor(torch.rand(8), torch.rand(8))) == 1
-    assert compiles(TwoTensor(torch.rand(8), torch.rand(8).double())) == 2
+    weights = [Quantised(torch.arange(8, dtype=torch.int8) + layer, 0.5) for layer in range(4)]
+    weights.append(Quantised(torch.arange(8, dtype=dtype), step))
+    inner = Counting()
+    torch.testing.assert_close(inner.compile(model)(X, weights), model(X, weights))
+    assert inner.sizes == [4] * compiles
 
 
 @torch.no_grad()

@@ -75,7 +75,7 @@ std::vector<std::string> assumptions(const Report& report) {
     if (!operators.empty())
       lines.push_back(fmt::format("{}: {}", what, fmt::join(operators, ", ")));
   };
-  add("No rule, so the file's recorded results were used", without_rule);
+  add("No rule, so recorded results were used", without_rule);
   add("Shared because declared pure", report.analysis.declared_pure);
   add("Shared because their schemas were supplied", report.analysis.trusted_schemas);
   return lines;

@@ -29,7 +29,8 @@ NodeSequence::NodeSequence(BodyShapes& shapes, const Program& program, const Kno
       facts(known.facts),
       encoder(shapes, program, graph, facts.values, &facts,
               {target.renames_symbols,
-               lifts_numbers ? find_liftable(program.context(), known) : std::vector<bool>()}) {
+               lifts_numbers ? find_liftable(program.context(), known) : std::vector<bool>()}),
+      is_taken_(graph.value_count()) {
   if (target.compiles_pieces) weights = weights_with_inner_graphs(program, graph);
   find_scopes();
   find_tokens();
@@ -144,6 +145,18 @@ ValueId NodeSequence::counterpart(ValueId value, uint32_t first, uint32_t start)
   const uint32_t producer = index(graph.producer(value));
   return graph.nodes()[producer - first + start].result(index(value) -
                                                         graph.nodes()[producer].first_result);
+}
+
+std::vector<ValueId> NodeSequence::operands(uint32_t begin, uint32_t end) const {
+  std::vector<ValueId> taken;
+  for (const Node& node : graph.nodes().subspan(begin, end - begin)) {
+    for (const Operand operand : graph.operands(node)) {
+      if (!operand.is_value() || defined_by(operand.value()) > begin) continue;
+      if (!std::exchange(is_taken_[index(operand.value())], true)) taken.push_back(operand.value());
+    }
+  }
+  for (const ValueId value : taken) is_taken_[index(value)] = false;
+  return taken;
 }
 
 std::vector<ValueId> NodeSequence::outputs(const Copies& copies) const {

@@ -28,6 +28,8 @@ struct NodeSequence {
   }
   /// Null if the value is not a tensor.
   const TensorMeta* meta(ValueId value) const;
+  /// The values that the nodes from `begin` up to `end` take from outside, in order of first use.
+  std::vector<ValueId> operands(uint32_t begin, uint32_t end) const;
   /// The results that some copy needs outside itself, as values of the first copy.
   std::vector<ValueId> outputs(const Copies& copies) const;
   /// The value of the copy at `start` that corresponds to `value` of the copy at `first`.
@@ -62,6 +64,9 @@ struct NodeSequence {
   void find_tokens();
   void find_lifetimes();
   void find_metadata_changes();
+
+  // By value. Scratch space, all zero between calls.
+  mutable std::vector<uint8_t> is_taken_;
 };
 
 inline bool is_call(const Node& node) {

@@ -28,14 +28,12 @@ bool runs_in_driver(const NodeSequence& nodes, const Run& run) {
 
 }  // namespace
 
-std::vector<Piece> plan_pieces(NodeSequence& nodes, const Safety& safety,
+std::vector<Piece> plan_pieces(const NodeSequence& nodes, const Safety& safety,
                                const PlannedGraph& root) {
   std::vector<Piece> pieces;
-  Encoding encoding;
   const auto add = [&](uint32_t begin, uint32_t end) {
     if (begin == end) return;
-    nodes.encoder.interval(begin, end, encoding);
-    const Run run{begin, end, encoding.inputs, nodes.outputs({end - begin, {begin}})};
+    const Run run{begin, end, nodes.operands(begin, end), nodes.outputs({end - begin, {begin}})};
     Piece& piece = pieces.emplace_back(Piece{{root.source, run}, runs_in_driver(nodes, run)});
     safety.protect_gradients({&run, 1}, piece.graph);
   };

@@ -63,7 +63,7 @@ struct Planner::Round {
   }
 
   const std::optional<Outlined>& preview;
-  NodeSequence& nodes;
+  const NodeSequence& nodes;
   const Safety& safety;
   std::vector<PlannedCall> calls;
 };
@@ -138,14 +138,13 @@ bool Planner::search_once(Draft& draft, bool is_first) {
 }
 
 void Planner::add_calls(Draft& draft, Round& round, const Copies& family) {
-  NodeSequence& nodes = round.nodes;
+  const NodeSequence& nodes = round.nodes;
   const uint32_t first = family.starts[0];
   const std::vector<ValueId> outputs = nodes.outputs(family);
   std::vector<Run> runs;
-  Encoding encoding;
   for (const uint32_t start : family.starts) {
-    nodes.encoder.interval(start, start + family.length, encoding);
-    Run& run = runs.emplace_back(Run{start, start + family.length, encoding.inputs, outputs});
+    Run& run = runs.emplace_back(
+        Run{start, start + family.length, nodes.operands(start, start + family.length), outputs});
     for (ValueId& result : run.results) result = nodes.counterpart(result, first, start);
   }
   PlannedGraph body = part_of(draft.planned, round.in_source(runs[0]));

@@ -58,6 +58,7 @@ class Outliner {
 
   void define(ValueId original, ValueId copy) {
     renumbered_[index(original)] = copy;
+    if (facts_ == nullptr) return;
     out_.origins.resize(index(copy));
     out_.origins.push_back(original);
   }
@@ -114,10 +115,12 @@ class Outliner {
 
   void add_call(const PlannedCall& call, uint64_t number) {
     static const OpId invoke_subgraph = get_operator("higher_order.invoke_subgraph");
-    const Location* first = source_.nodes()[call.begin].location;
-    Location own = first != nullptr ? *first : Location();
-    own.module = main_module(source_, call.begin, call.end);
-    const Location* location = program_.keep(own);
+    const Location* location = source_.nodes()[call.begin].location;
+    if (facts_ == nullptr) {
+      Location own = location != nullptr ? *location : Location();
+      own.module = main_module(source_, call.begin, call.end);
+      location = program_.keep(own);
+    }
 
     operands_.assign(1, graph_of_(call.body));
     for (const ValueId operand : call.operands) operands_.push_back(translated(operand));

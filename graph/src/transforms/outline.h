@@ -12,7 +12,7 @@ namespace refold::detail {
 struct Outlined : GraphWriter {
   /// By cut, the same cut in the source.
   std::vector<uint32_t> cuts;
-  /// By value, the same value in the source. A lifted number has none.
+  /// For a preview: by value, the same value in the source. A lifted number has none.
   std::vector<ValueId> origins;
 };
 

@@ -148,7 +148,9 @@ class _Compilation:
 
     def _graph(self) -> tuple[fx.GraphModule, list[Any]]:
         body, operands = self._body, self._operands
-        copier = Copier(body.source, ("unbacked_bindings", "grapharg"), renames=True)
+        copier = Copier(
+            body.source, ("unbacked_bindings", "grapharg", "eager_input_vals"), renames=True
+        )
         inputs: list[Any] = []
         is_static: list[bool] = []
 

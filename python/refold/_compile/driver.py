@@ -17,17 +17,21 @@ from refold._compile.inner import Inner
 from refold._compile.table import TABLE
 from refold._fx.copier import Copier
 from refold._fx.describe import Description
-from refold._fx.examples import example, hint, is_plain_tensor
+from refold._fx.examples import hint, is_plain_tensor
 from refold._fx.symbols import Symbols, Unsupported
 
 
-def require_plain_inputs(module: fx.GraphModule, inputs: list[Any]) -> None:
+def _require_plain(node: fx.Node, value: Any) -> None:
     """A function can only be given new examples of tensors and integers."""
+    is_plain = is_plain_tensor(value) or isinstance(value, torch.SymInt | int)
+    if not (is_plain or (_private.is_wrapper_subclass(value) and not value.is_nested)):
+        raise Unsupported(f"its input {node.name} is a {type(value).__name__}")
+
+
+def require_plain_inputs(module: fx.GraphModule, inputs: list[Any]) -> None:
+    """Dynamo's example is a plain tensor for a subclass that only has `__torch_function__`."""
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        for value in (example(node), given):
-            is_plain = is_plain_tensor(value) or isinstance(value, torch.SymInt | int)
-            if not (is_plain or (_private.is_wrapper_subclass(value) and not value.is_nested)):
-                raise Unsupported(f"its input {node.name} is a {type(value).__name__}")
+        _require_plain(node, given)
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -51,6 +55,8 @@ class _Driver:
         source, copier, graphs = self._source, self._copier, plan.graphs
         if any(call.node.op == "call_module" for call in source.calls):
             raise Unsupported("it calls a module that Dynamo has not traced")
+        for value in (source.values[number] for number in source.inputs):
+            _require_plain(value.node, value.example)
         copier.copy_inputs()
         bodies = [Body(source, planned) for planned in graphs[:-1]]
         steps: list[tuple[Any, Body | None, list[float]]] = [

@@ -15,7 +15,14 @@ _SPELLED_BY_REPR = (torch.dtype, torch.layout, torch.memory_format, type(Ellipsi
 
 # What tracers note for people, or work out again from the graph. Any other key is an annotation.
 LABELS = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn")
-DERIVED = (*EXAMPLE_KEYS, "unbacked_bindings", "tensor_meta", "grapharg", "tensor_dict")
+DERIVED = (
+    *EXAMPLE_KEYS,
+    "unbacked_bindings",
+    "tensor_meta",
+    "grapharg",
+    "tensor_dict",
+    "eager_input_vals",
+)
 _NOT_ANNOTATIONS = frozenset(
     (*LABELS, *DERIVED, "from_node", "seq_nr", "original_aten", "creation_timestamp")
 )

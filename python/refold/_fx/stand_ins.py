@@ -26,7 +26,12 @@ class StandIns:
             return _private.tree_map(self.of, value)
         if not isinstance(value, torch.Tensor):
             return value
-        with self.mode, torch.inference_mode(False), torch.enable_grad():
+        with (
+            _private.outside_transforms(),
+            self.mode,
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
             made = (
                 self._subclass(value) if _private.is_wrapper_subclass(value) else self._plain(value)
             )
