@@ -94,12 +94,13 @@ Tensor elementwise(RuleContext& rule, List<const Tensor*> operands, DType dtype)
 }
 
 Tensor elementwise(RuleContext& rule, List<const Tensor*> operands, DType common, DType dtype) {
-  const auto keeps_strides = [common](const Tensor& t) {
-    return t.dtype == common || t.rank() == 0 || is_known_dense(t);
+  // The CPU converts an operand first, and every device carries out a lazy conjugation or negation.
+  const bool converts = rule.device().kind == DeviceKind::cpu;
+  const auto keeps_strides = [&](const Tensor& t) {
+    const bool is_copied = (converts && t.dtype != common) || t.conjugate || t.negative;
+    return !is_copied || t.rank() == 0 || is_known_dense(t);
   };
-  if (rule.device().kind != DeviceKind::cpu || all_operands(operands, keeps_strides)) {
-    return elementwise(rule, operands, dtype);
-  }
+  if (all_operands(operands, keeps_strides)) return elementwise(rule, operands, dtype);
   Tensors copies;
   copies.reserve(static_cast<size_t>(operands.size()));
   SmallVector<const Tensor*> converted(operands);

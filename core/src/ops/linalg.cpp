@@ -4,6 +4,7 @@
 #include "ops/family.h"
 #include "ops/gradients.h"
 #include "ops/promotion.h"
+#include "ops/strides.h"
 #include "ops/views.h"
 
 namespace refold::ops {
@@ -41,6 +42,15 @@ Tensor solve_with_factor(RuleContext& rule, const Tensor& right, const Tensor& m
   rule.require_equal(right.size(-2), matrices.size(-1), "cannot solve {} for {}", matrices, right);
   return column_major(rule, broadcast(rule, batch, right.sizes.drop_last(2)), right.size(-2),
                       right.size(-1), rule.same_dtype(right, matrices));
+}
+
+// From the right, it is the lazy adjoint of a solution from the left.
+Tensor solve_with_lu(RuleContext& rule, const Tensor& lu, Unused /*pivots*/, const Tensor& right,
+                     bool is_left) {
+  if (is_left) return solve_with_factor(rule, right, lu);
+  const Tensor result =
+      transpose(rule, solve_with_factor(rule, transpose(rule, right, -2, -1), lu), -2, -1);
+  return is_empty(result) ? result : conj(rule, result);
 }
 
 // V is the lazy adjoint of what the kernel gives. Without vectors, U and V are square zeros.
@@ -81,6 +91,10 @@ void add_linalg(Registry& registry) {
                solve_with_factor);
   registry.add("svd(Tensor self, bool some=True, bool compute_uv=True) -> (Tensor, Tensor, Tensor)",
                svd);
+  registry.add(
+      "linalg_lu_solve(Tensor LU, Tensor pivots, Tensor B, *, bool left=True, bool adjoint=False) "
+      "-> Tensor",
+      solve_with_lu);
   registry.add("linalg_det(Tensor A) -> Tensor", determinant);
   registry.add({"det", "logdet"}, "(Tensor self) -> Tensor", determinant);
 }
