@@ -101,7 +101,9 @@ void bind_plans(nb::module_& module) {
       .def_static("exported", &Target::exported)
       .def_static("one_graph", &Target::one_graph)
       .def_static("functions", &Target::functions)
-      .def_rw("obstacle", &Target::obstacle);
+      .def_rw("obstacle", &Target::obstacle)
+      // For the test that takes this rule out, to see that the program generator notices.
+      .def_rw("returns_offsets", &Target::returns_offsets);
   nb::class_<Run>(module, "Run")
       .def_ro("begin", &Run::begin)
       .def_ro("end", &Run::end)

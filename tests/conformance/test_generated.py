@@ -15,6 +15,8 @@ from shrinking import shrink
 from targets import TARGETS, Trial
 
 import refold
+from refold._fx import naming
+from refold._fx.describe import Description
 
 # In the last two, a block copies a view with a storage offset into its cache.
 INDUCTOR_SEEDS = (2, 6, 20, 78)
@@ -50,6 +52,25 @@ def test_views_and_writes_through_inductor(target):
 @pytest.mark.parametrize("target", ["graph", "functions"])
 def test_functions_with_one_name(target):
     check([program_of(template) for template in HAZARDS["names"][:2]], target, "aot_eager")
+
+
+def test_the_offset_fault_is_found_without_its_fix(monkeypatch):
+    def plan(described, name, target, *arguments, **options):
+        target.returns_offsets = True
+        return right_plan(described, name, target, *arguments, **options)
+
+    right_plan = Description.plan
+    monkeypatch.setattr(Description, "plan", plan)
+    programs = (draw(seed, ["views", "writes"]) for seed in INDUCTOR_SEEDS[2:])
+    assert any(Trial(it, "inductor").judge("graph").symptom == "differs" for it in programs)
+
+
+def test_the_same_name_fault_is_found_without_its_fix(monkeypatch):
+    def by_name(target):
+        return getattr(target, "__qualname__", str(target)), "function"
+
+    monkeypatch.setattr(naming, "label", by_name)
+    assert Trial(draw(2, ["names"])).judge("graph").symptom == "differs"
 
 
 def program_of(*templates):

@@ -14,6 +14,7 @@
 #include "formats/pt2/references.h"
 #include "formats/reading.h"
 #include "ir/main_module.h"
+#include "refold/graph/graph_writer.h"
 #include "refold/graph/limits.h"
 #include "refold/graph/verify.h"
 
@@ -202,10 +203,10 @@ class GraphReader {
     for (const Json input : inputs) {
       const Entry entry = chosen(input, "an input");
       if (const auto reference = as_reference(entry.key, entry.value)) {
-        define(graph_.add_input(new_label(*reference)));
+        define(out_.add_input({new_label(*reference)}));
       } else {
         const Argument example = context_.constant(read_constant(entry, context_));
-        graph_.record(graph_.add_input(new_label("", {ValueKind::literal, input})), example);
+        out_.add_input({.label = new_label("", {ValueKind::literal, input}), .record = example});
       }
     }
     if (depth_ > 0) return;
@@ -329,14 +330,14 @@ class GraphReader {
 
   void read_result(const Entry& entry, Json whole) {
     if (const auto reference = as_reference(entry.key, entry.value)) {
-      define(graph_.add_result(new_label(*reference)));
+      results_.push_back({new_label(*reference)});
     } else if (const std::string_view key = item_key(entry.key); !key.empty()) {
       for (const Json value : as<JsonArray>(entry.value, entry.key))
         read_result(Entry{key, value}, value);
     } else if (entry.key == "as_optional_tensor") {
       read_result(chosen(entry.value, entry.key), whole);
     } else {
-      graph_.add_result(new_label("", {ValueKind::literal, whole}));
+      results_.push_back({new_label("", {ValueKind::literal, whole})});
     }
   }
 
@@ -380,14 +381,17 @@ class GraphReader {
       if (const std::string annotation = read_annotation(json); !annotation.empty())
         node.annotation = context_.intern(std::string_view(annotation));
       if (node.op->higher_order == HigherOrder::invoke_subgraph) name_call_after_body(node);
-      const NodeId id = graph_.add_node(node);
+      results_.clear();
       for (const Json output : outputs) read_result(chosen(output, "a result"), output);
+      const Node& added = out_.append(node, results_);
 
       const bool needs_record = !node.op->has_rule() || open_scopes_ > 0 || file_.reads_all_records;
-      for (uint32_t at = 0; needs_record && at < graph_.node(id).result_count; ++at) {
+      for (uint32_t at = 0; at < added.result_count; ++at) {
+        const ValueId result = added.result(at);
+        if (!graph_.label(result).name.empty()) define(result);
         // A size that is made from such an integer may not fit either, so it is read late.
-        const ValueId result = graph_.node(id).result(at);
-        if (!has_wide_integer_ || source_of(result).kind == ValueKind::tensor) read_record(result);
+        if (needs_record && (!has_wide_integer_ || source_of(result).kind == ValueKind::tensor))
+          read_record(result);
       }
       if (has(node.op->effects, Effects::opens_scope)) ++open_scopes_;
       if (has(node.op->effects, Effects::closes_scope) && open_scopes_ > 0) --open_scopes_;
@@ -401,7 +405,9 @@ class GraphReader {
   JsonObject json_;
   size_t depth_;
   detail::CallBinder binder_;
-  Graph graph_;
+  detail::GraphWriter out_;
+  Graph& graph_ = out_.graph;
+  std::vector<detail::GraphWriter::NewValue> results_;
   std::array<ByName<Json>, table_keys.size()> tables_;
   ByName<ValueId> values_;
   std::vector<Operand> items_;

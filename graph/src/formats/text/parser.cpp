@@ -10,6 +10,7 @@
 
 #include "formats/reading.h"
 #include "formats/text/literals.h"
+#include "refold/graph/graph_writer.h"
 #include "refold/graph/limits.h"
 #include "refold/graph/text_form.h"
 #include "refold/graph/verify.h"
@@ -34,8 +35,7 @@ struct Definition {
   std::optional<ValueName> aliased;
 };
 
-struct OpenGraph {
-  Graph graph;
+struct OpenGraph : detail::GraphWriter {
   tsl::robin_map<std::string, ValueId> values;
   bool has_returned = false;
 };
@@ -103,7 +103,7 @@ class ProgramParser {
     } else if (accept_keyword("input")) {
       const Definition input = definition();
       if (!input.example) scanner_.fail_expecting("':' and the input's type");
-      define(root, root.graph.add_input(label(input.name)), input);
+      define(root, root.add_input({label(input.name)}), input);
     } else {
       return false;
     }
@@ -119,7 +119,7 @@ class ProgramParser {
     OpenGraph body;
     scanner_.list('(', ')', [&] {
       const Definition input = definition();
-      define(body, body.graph.add_input(label(input.name)), input);
+      define(body, body.add_input({label(input.name)}), input);
     });
     body.graph.set_name(scanner_.accept("name") ? program_.keep(scanner_.string())
                                                 : program_.keep(handle));
@@ -272,10 +272,12 @@ class ProgramParser {
     Graph::NewNode node{.op = call(open), .operands = binder_.operands()};
     node.label.tag = node_count_++;
     attributes(node);
-    open.graph.add_node(node);
-    for (const Definition& result : results) {
-      define(open, open.graph.add_result(label(result.name)), result);
-    }
+    std::vector<OpenGraph::NewValue> values;
+    values.reserve(results.size());
+    for (const Definition& result : results) values.push_back({label(result.name)});
+    const Node& added = open.append(node, values);
+    for (uint32_t at = 0; at < added.result_count; ++at)
+      define(open, added.result(at), results[at]);
   }
 
   void attributes(Graph::NewNode& node) {
