@@ -8,6 +8,7 @@ import contextlib
 import pkgutil
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -54,6 +55,8 @@ NAMES = {
     "TracingContext": "torch._guards:TracingContext",
     "CompileContext": "torch._guards:CompileContext",
     "tracing": "torch._guards:tracing",
+    "graph_compile": "torch._functorch._aot_autograd.graph_compile",
+    "keeping_dispatch_keys": "torch._C:_PreserveDispatchKeyGuard",
     "counters": "torch._dynamo.utils:counters",
     "LocalSource": "torch._dynamo.source:LocalSource",
     "lookup_backend": "torch._dynamo:lookup_backend",
@@ -173,7 +176,12 @@ def own_tracing_context(fake_mode: Any) -> Iterator[None]:
     contexts, counts = __getattr__("TracingContext"), __getattr__("counters")["aot_autograd"]
     outer, compiles = contexts.try_get(), counts["total"]
     try:
-        with __getattr__("tracing")(contexts(fake_mode)):
+        # Graphs share a function, and one of them may want `retain_graph=True` after another has
+        # not. A backward pass that reuses its saved tensors would refuse.
+        donations = mock.patch.object(
+            __getattr__("graph_compile"), "collect_bw_donated_buffer_idxs", lambda *_, **__: []
+        )
+        with __getattr__("tracing")(contexts(fake_mode)), donations:
             yield
     finally:
         # If this count moves, DDP's splitter runs the compiled code on fake tensors. It should run

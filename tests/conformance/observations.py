@@ -1,6 +1,8 @@
 """Runs a program's steps, records all that a caller could see, and compares such records."""
 
 import dataclasses
+import gc
+import traceback
 
 import torch
 
@@ -19,18 +21,31 @@ def observe(program, prepare):
     The state is put back afterwards, since programs share it with what they were folded from.
     """
     observation, initial = Observation(), []
-    try:
-        with torch.set_grad_enabled(program.trains):
-            run, module = prepare()
-            initial = [(t, t.detach().clone()) for t in (*module.parameters(), *module.buffers())]
-            for step in range(len(program.steps)):
-                observation.steps.append(_run_step(program, step, run, module))
-    except Exception as error:
-        observation.error = error
+    with torch._C._PreserveDispatchKeyGuard():
+        try:
+            with torch.set_grad_enabled(program.trains):
+                run, module = prepare()
+                initial = [
+                    (t, t.detach().clone()) for t in (*module.parameters(), *module.buffers())
+                ]
+                for step in range(len(program.steps)):
+                    observation.steps.append(_run_step(program, step, run, module))
+        except Exception as error:
+            observation.error = error
+            _free_frames(error)
     for tensor, value in initial:
         tensor.grad = None
         tensor.detach().copy_(value)
     return observation
+
+
+def _free_frames(error):
+    """A trace that fails in inference mode leaves its guard behind. If that were freed during a
+    later program, it would put the dispatch keys of this trace back."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()
 
 
 def _run_step(program, step, run, module):

@@ -116,6 +116,9 @@ TEST(Targets, EachRefusalReasonHasACauseAndANearMiss) {
           4) +
       "return x4";
   const std::string custom = stacked("m$: float32[s, 4] = mylib.f(d$)");
+  const auto viewed = [](const std::string& use) {
+    return model_of("v = aten.t(state)\n" + repeated(layer_with(), 6) + "w = " + use + "(v)\n", 6);
+  };
   const Case cases[] = {
       in_two(writes_input, {}, functions, stacked("w$ = aten.add_(state, d$); m$ = aten.abs(w$)")),
       in_two(result_aliases_input, {}, functions,
@@ -145,8 +148,8 @@ TEST(Targets, EachRefusalReasonHasACauseAndANearMiss) {
              Target::one_graph({}), stacked("m$ = aten.dropout(d$, 0.5, True)")),
       {inner_graph, plan_with_inner_graphs(Target::one_graph({})),
        plan_with_inner_graphs(functions)},
-      in_two(later_write, training_functions, functions,
-             model_of(repeated(layer_with(), 6) + "w = aten.add_(d2, x6)\n", 6)),
+      {later_write, plan_for(functions, viewed("aten.neg_")),
+       plan_for(functions, viewed("aten.neg"))},
   };
   size_t next_reason = 0;
   for (const Case& one : cases) {

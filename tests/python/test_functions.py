@@ -258,6 +258,81 @@ def test_a_body_that_fails_alone_leaves_the_graph_whole(caplog):
     assert "shares nothing" in caplog.text and "too small" in caplog.text
 
 
+def gradients(run, model, *inputs):
+    model.zero_grad()
+    run(*inputs).backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_a_gradient_flows_through_what_is_written_to_an_input():
+    def forward(x, sink):
+        sizes = []
+        for layer in model:
+            x = layer(x).sin().cos()
+            sizes.append(x.pow(2).mean())
+        sink.copy_(torch.stack(sizes))
+
+    def loss(run):
+        return lambda: (run(X, sink := torch.zeros(4)), sink.sum())[1]
+
+    model = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+    compiled = Counting().compile(forward)
+    torch.testing.assert_close(gradients(loss(compiled), model), gradients(loss(forward), model))
+
+
+def test_a_loss_that_each_layer_adds_to_in_place_is_shared():
+    def forward(x):
+        total = x.sum().exp().mul(0.1)
+        for layer in model:
+            x = layer(x).sin().cos()
+            total += x.pow(2).mean()
+        return total
+
+    inner, model = Counting(), nn.ModuleList(nn.Linear(8, 8) for _ in range(6))
+    got = gradients(inner.compile(forward), model, X.clone().requires_grad_())
+    torch.testing.assert_close(got, gradients(forward, model, X))
+    assert sum(inner.sizes) < 20
+
+
+def test_a_second_model_may_retain_its_graph():
+    inner, first, second = Counting(), layers(2), layers(3)
+    inner.compile(lambda x: first(x))(X.clone().requires_grad_()).sum().backward()
+    loss = inner.compile(lambda x: second(x))(X.clone().requires_grad_()).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert len(inner.sizes) == 1
+
+
+def selects_rows(x):
+    return x + x[x[:, 0] > 0].sum(0).sin().cos()
+
+
+def in_a_profiled_range(x):
+    with torch.profiler.record_function("block"):
+        return x.sin().cos().tanh().neg()
+
+
+@pytest.mark.parametrize(
+    ("block", "scope"),
+    [
+        (selects_rows, torch.no_grad),
+        (in_a_profiled_range, torch.no_grad),
+        (lambda x: x.sin().cos().tanh().neg(), torch.inference_mode),
+    ],
+)
+def test_blocks_are_shared_whole(block, scope):
+    def forward(x):
+        with scope():
+            for _ in range(6):
+                x = block(x)
+            return x
+
+    inner = Counting()
+    with torch._dynamo.config.patch(capture_profiler_record_function=True):
+        torch.testing.assert_close(inner.compile(forward, fullgraph=True)(X), forward(X))
+    assert len(inner.sizes) == 1 and inner.sizes[0] < 20
+
+
 RESTART = """
 import sys, torch, refold
 from test_functions import layers, X

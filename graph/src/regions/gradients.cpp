@@ -12,6 +12,12 @@ Gradients::Gradients(const NodeSequence& nodes)
     if (output.is_value()) add(output.value(), sets_.intern({&position, 1}));
     ++position;
   }
+  // What is written to an input is an output too.
+  for (uint32_t at = 0; at < nodes.graph.value_count(); ++at) {
+    const ValueId value{at};
+    if (nodes.is_written_from(value, 0) && nodes.storage_defined_by[nodes.storage(value)] == 0)
+      add(value, sets_.intern({&position, 1}));
+  }
   for (uint32_t at = nodes.size(); at-- > 0;) trace_back(at);
 }
 

@@ -36,6 +36,7 @@ std::vector<Piece> plan_pieces(const NodeSequence& nodes, const Safety& safety,
     const Run run{begin, end, nodes.operands(begin, end), nodes.outputs({end - begin, {begin}})};
     Piece& piece = pieces.emplace_back(Piece{{root.source, run}, runs_in_driver(nodes, run)});
     safety.protect_gradients({&run, 1}, piece.graph);
+    piece.runs_in_driver = piece.runs_in_driver && piece.graph.written_back.empty();
   };
   uint32_t done = 0;
   for (const PlannedCall& call : root.calls) add(std::exchange(done, call.end), call.begin);

@@ -173,7 +173,8 @@ std::optional<Objection> Safety::remove_unsafe_calls(EqualCopies& copies) const 
 
 void Safety::protect_gradients(std::span<const Run> runs, PlannedGraph& body) const {
   const Run& first = runs.front();
-  if (!takes_gradient(first.operands)) return;
+  if (!gradients_) return;
+  const bool has_backward = takes_gradient(first.operands);
   if (target_.compiles_pieces) body.detached_results = unreached(first.results);
   std::set<uint32_t> written;
   for (uint32_t at = first.begin; at < first.end; ++at) {
@@ -182,20 +183,22 @@ void Safety::protect_gradients(std::span<const Run> runs, PlannedGraph& body) co
   }
   for (uint32_t at = 0; at < first.operands.size(); ++at) {
     if (nodes_.meta(first.operands[at]) == nullptr) continue;
-    const auto is_overwritten = [&](const Run& run) {
-      return nodes_.is_written_from(run.operands[at], run.end);
-    };
-    const uint32_t storage = nodes_.storage(first.operands[at]);
-    const auto needs_write_back = [&](const Run& run) {
-      return !seals_.needs_write_back.empty() &&
-             seals_.needs_write_back[nodes_.storage(run.operands[at])];
-    };
-    if (written.contains(storage) ? std::ranges::none_of(runs, needs_write_back)
-                                  : std::ranges::none_of(runs, is_overwritten)) {
-      continue;
+    const bool is_written = written.contains(nodes_.storage(first.operands[at]));
+    bool is_copied = false;
+    bool is_written_back = false;
+    for (const Run& run : runs) {
+      const uint32_t storage = nodes_.storage(run.operands[at]);
+      if (target_.compiles_pieces && nodes_.storage_defined_by[storage] > 0) {
+        // Every function that writes to it makes a copy, so the others need none.
+        is_written_back |= is_written;
+      } else if (has_backward && is_written) {
+        is_copied |= !seals_.needs_write_back.empty() && seals_.needs_write_back[storage];
+      } else if (has_backward) {
+        is_copied |= nodes_.is_written_from(run.operands[at], run.end);
+      }
     }
-    body.copied_operands.push_back(at);
-    if (written.contains(storage)) body.written_back.push_back(at);
+    if (is_copied) body.copied_operands.push_back(at);
+    if (is_written_back || (is_copied && is_written)) body.written_back.push_back(at);
   }
 }
 

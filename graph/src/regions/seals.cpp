@@ -140,8 +140,10 @@ class Sealer {
   }
 
   // A function is compiled for operands that do not overlap. In training it may keep its results
-  // for its backward pass, where eager execution would not, so nothing may overwrite them.
+  // for its backward pass, where eager execution would not. So a later function writes to a copy,
+  // which must stand for the whole storage and be made with gradients on.
   void seal_before_writes() {
+    const Program& program = nodes_.encoder.program();
     // By storage, the last cut so far across which one of its values lives. An input always does.
     std::vector<uint32_t> lives_until(nodes_.encoder.storage_count());
     for (const ValueId input : nodes_.graph.inputs()) {
@@ -157,7 +159,9 @@ class Sealer {
       const uint32_t written_until = nodes_.written_until[nodes_.storage(value)];
       uint32_t& others_until = lives_until[nodes_.storage(value)];
       const uint32_t end = std::min(nodes_.used_until[at], written_until);
-      seal(defined, target_.is_differentiated ? end : std::min(end, others_until),
+      const bool may_be_copied = nodes_.storage_defined_by[nodes_.storage(value)] > 0 &&
+                                 program.context().settings(program.settings()).grad_enabled;
+      seal(defined, target_.is_differentiated && !may_be_copied ? end : std::min(end, others_until),
            RefusalReason::later_write, written_until - 1);
       others_until = std::max(others_until, nodes_.used_until[at]);
     }

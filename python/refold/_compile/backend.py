@@ -1,7 +1,9 @@
 """The `torch.compile` backend: plans the captured graph, and hands it to another backend."""
 
 import contextlib
+import gc
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -19,17 +21,26 @@ from refold._fx.symbols import Unsupported
 from refold._programs import warn_if_untested
 
 
+class Failed(Unsupported):
+    """Something raised that was not expected to."""
+
+
 @contextlib.contextmanager
 def unless_it_fails(step: str) -> Iterator[None]:
     """If the fault is the model's, compiling the whole graph then shows it as PyTorch would."""
-    try:
-        # A step that fails may stop inside a scope.
-        with ambient.restored():
+    # A step that fails may stop inside a scope.
+    with ambient.restored(), _private.keeping_dispatch_keys():
+        try:
             yield
-    except (Unsupported, _private.RestartAnalysis):
-        raise
-    except Exception as error:
-        raise Unsupported(f"{step} failed with {error!r}") from error
+            return
+        except (Unsupported, _private.RestartAnalysis):
+            raise
+        except Exception as error:
+            reason = f"{step} failed with {error!r}"
+            traceback.clear_frames(error.__traceback__)
+        # An inference mode that was left open ends only when its object is freed.
+        gc.collect()
+    raise Failed(reason)
 
 
 def _trains(module: fx.GraphModule) -> bool:
@@ -73,7 +84,7 @@ class Backend:
                 return self._share(module, inputs, inner)
             except Unsupported as reason:
                 _core.log(f"the graph is left whole: {reason}")
-                if reason.__cause__ is not None:
+                if isinstance(reason, Failed):
                     _logging.warn(f"refold shares nothing in this graph: {reason}")
         return inner(module, inputs)
 
@@ -87,7 +98,7 @@ class Backend:
         if self._split:
             driver.require_plain_inputs(module, inputs)
         with unless_it_fails("planning"):
-            described = Description(without_symbolic_floats(module), self._pure)
+            described = Description(without_symbolic_floats(module), self._pure, trains=trains)
             plan, _ = described.plan("torch.compile", target, self._min_nodes, lifts_numbers=True)
         self.seconds += time.perf_counter() - start
         if self._split and not plan.obstacle:

@@ -37,10 +37,8 @@ class Body:
         self.lifted = [place.node for place in planned.lifted]
         calls = [source.calls[position] for position in self.positions]
         self.is_local = any(call.is_local for call in calls)
-        facts = [source.values[number].facts for call in calls for number in call.written]
-        written = {it[1] for it in facts if type(it) is tuple}
-        operands = [source.values[number].facts for number in self.run.operands]
-        self.is_written = [type(it) is tuple and it[1] in written for it in operands]
+        written = source.storages(number for call in calls for number in call.written)
+        self.is_written = [source.values[at].storage in written for at in self.run.operands]
         results = [source.values[number].use for number in self.run.results]
         self.structure = (
             source.structure(self.positions, self.run.operands, results, self.lifted),

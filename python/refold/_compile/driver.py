@@ -47,6 +47,7 @@ class _Driver:
         self._source, self._inner = described.root, inner
         self._copier = Copier(self._source, ("example_value", "grapharg"))
         self._symbols = Symbols(self._source)
+        self._input_storages = self._source.storages(self._source.inputs)
         self._sizes: dict[sympy.Symbol, fx.Node] = {}
         self._local: dict[Hashable, list[Function]] = {}
         self._compiled = self._calls = 0
@@ -111,7 +112,9 @@ class _Driver:
                     "call_function", copy_of, arguments[-1:], name="refold_copy"
                 )
         arguments += map(self._number, numbers)
-        function = self._function(body, operands, run.results)
+        function = self._function(
+            body, operands, [*run.results, *(given[at] for at in body.planned.written_back)]
+        )
         made = copier.add("call_function", function.run, arguments, name="refold_call")
         for at, number in enumerate(run.results):
             copier.env[number] = copier.add(
@@ -119,9 +122,12 @@ class _Driver:
             )
         for at, operand in enumerate(body.planned.written_back, len(run.results)):
             new = copier.add("call_function", operator.getitem, (made, at), name="refold_item")
-            copier.add(
-                "call_method", "copy_", (copier.env[given[operand]], new), name="refold_write"
-            )
+            if self._source.values[given[operand]].storage in self._input_storages:
+                copier.add(
+                    "call_method", "copy_", (copier.env[given[operand]], new), name="refold_write"
+                )
+            else:
+                copier.env[given[operand]] = new
         self._calls += 1
 
     def _function(self, body: Body, operands: Operands, results: list[int]) -> Function:

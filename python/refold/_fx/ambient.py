@@ -22,9 +22,9 @@ class Ambient(NamedTuple):
     autocast: tuple[tuple[str, bool, torch.dtype], ...]
     autocast_depth: int
     autocast_cache: bool
+    inference_mode: bool
     attention_kernels: tuple[Any, ...]
     attention_order: tuple[int, ...]
-    inference_mode: bool
     default_dtype: torch.dtype
     deterministic: tuple[bool, bool]
     transforms: int
@@ -44,9 +44,9 @@ class Ambient(NamedTuple):
             ),
             torch.autocast_decrement_nesting(),
             torch.is_autocast_cache_enabled(),
+            torch.is_inference_mode_enabled(),
             tuple(_private.attention_kernels()),
             tuple(_private.attention_order()),
-            torch.is_inference_mode_enabled(),
             torch.get_default_dtype(),
             (
                 torch.are_deterministic_algorithms_enabled(),
@@ -89,7 +89,11 @@ class Ambient(NamedTuple):
         return [name for name, a, b in zip(self._fields, self, other, strict=True) if a != b]
 
     def kind_of_scope(self, outer: "Ambient") -> _core.ScopeKind:
-        last = self._fields.index(self.changes_from(outer)[-1])
+        changes = self.changes_from(outer)
+        if "inference_mode" in changes:
+            # It turns forward-mode gradients off with it.
+            changes = [name for name in changes if name != "forward_grad_enabled"]
+        last = self._fields.index(changes[-1])
         if last > self._fields.index("attention_order"):
             return _core.ScopeKind.transform
         return _core.ScopeKind.settings if last else _core.ScopeKind.grad_mode

@@ -95,24 +95,19 @@ def _operand(graph: DescribedGraph, node: fx.Node) -> object:
     return (type(value.facts), value.facts)
 
 
-def _storages(graph: DescribedGraph, numbers: list[int]) -> set[int]:
-    facts = (graph.values[number].facts for number in numbers)
-    return {it[1] for it in facts if type(it) is tuple}
-
-
 def _of_inner_graphs(
     node: fx.Node, outer: DescribedGraph, inner: list[DescribedGraph]
 ) -> Behaviour:
     seen = Behaviour(is_local=any(graph.is_local for graph in inner))
-    written: set[int] = set()
+    written: set[int | None] = set()
     for graph in inner:
         seen.effects |= graph.effects
         seen.doubt = seen.doubt or graph.doubt
         numbers = [number for call in graph.calls for number in call.written]
-        written |= _storages(graph, graph.inputs) & _storages(graph, numbers)
+        written |= graph.storages(graph.inputs) & graph.storages(numbers)
     # Dynamo gives an inner graph the very examples of its operands; otherwise any may be meant.
     storages = [
-        _storages(outer, [outer.numbers[used]] if used in outer.numbers else [])
+        outer.storages([outer.numbers[used]] if used in outer.numbers else [])
         for used in node.all_input_nodes
     ]
     is_traceable = written <= set().union(*storages)

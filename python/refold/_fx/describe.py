@@ -7,6 +7,7 @@ is observed under the state that it will have.
 
 import functools
 import operator
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -35,12 +36,13 @@ class Description:
         pure: Collection[str] = (),
         trained: Collection[str] = (),
         named: Collection[str] = (),
+        trains: bool = False,
     ) -> None:
         """`trained` are inputs that need a gradient although their examples do not say so, and
         `named` are nodes that something outside the graph refers to."""
         self.program = _core.Program()
         self.graphs: dict[int, DescribedGraph] = {}
-        self.trained = trained
+        self.trained, self.trains = trained, trains
         self.is_export = not any("example_value" in node.meta for node in module.graph.nodes)
         self.examples = ExampleDescriber(self.program)
         self.behaviours = Behaviours(pure)
@@ -158,6 +160,11 @@ class _GraphDescriber:
             annotation = f"{annotation} {whole.untold}".lstrip()
         call = Call(node, op, identity, [], list(node.kwargs), annotation, self._scopes)
         self._flatten_arguments(call, is_by_rule)
+        if node.target is torch.ops.aten._assert_scalar.default and isinstance(
+            call.arguments[-1], str
+        ):
+            # The message names the symbols and nodes of its own copy.
+            call.arguments[-1] = re.sub(r"(?<=\b[su])\d+\b| on node '\w+'", "", call.arguments[-1])
         call.is_local = self._arguments.identities_used > identities_before
         if not is_by_rule:
             return self._add_observed(call)
@@ -264,12 +271,12 @@ class _GraphDescriber:
         graph, whole, storage = self._graph, self._whole, None
         if position in seen.aliases:
             base = graph.values[graph.numbers[call.node.all_input_nodes[seen.aliases[position]]]]
-            storage = base.facts[1] if type(base.facts) is tuple else None
-        # Dynamo's examples are never inference tensors.
+            storage = base.storage
+        # Dynamo's examples are never inference tensors. Only a backward pass minds which are.
         is_inference = (
             storage in self._inference_storages
             if storage is not None
-            else whole.state.inference_mode and not whole.entry.inference_mode
+            else whole.trains and whole.state.inference_mode and not whole.entry.inference_mode
         )
         facts = whole.examples.describe(value, storage, inference=is_inference)
         if is_inference and type(facts) is tuple:

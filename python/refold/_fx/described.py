@@ -36,6 +36,11 @@ class Value:
     facts: Any
     use: _core.Use
 
+    @property
+    def storage(self) -> int | None:
+        """Equal for plain tensors that share memory."""
+        return self.facts[1] if type(self.facts) is tuple else None
+
 
 @dataclass(slots=True)
 class Scope:
@@ -81,6 +86,9 @@ class DescribedGraph:
     effects: _core.Effects = _core.Effects.none
     doubt: str = ""
     is_local: bool = False
+
+    def storages(self, numbers: Iterable[int]) -> set[int | None]:
+        return {self.values[number].storage for number in numbers} - {None}
 
     def structure(
         self,

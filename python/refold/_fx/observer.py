@@ -193,13 +193,20 @@ class Observer:
     @staticmethod
     def _without_tensors(node: fx.Node, result: Any, operators: OperatorWatcher) -> Behaviour:
         """Whether it changed the ambient state is for the caller to see."""
-        seen = Behaviour(operators.effects, result=result)
+        seen = Behaviour(operators.effects, result=result, is_local=bool(operators.calls))
         takes_size = any(isinstance(example(used), SYMBOLIC) for used in node.all_input_nodes)
-        is_aten = operators.calls and all(it.namespace == "aten" for it, _, _ in operators.calls)
-        if result is None and (takes_size or is_aten):
+        # One that takes and gives nothing, such as a switch of streams, acts on the thread.
+        is_by_schema = operators.calls and (
+            node.all_input_nodes
+            or result is not None
+            or all(it.namespace == "aten" for it, _, _ in operators.calls)
+        )
+        if is_by_schema or (result is None and takes_size):
             seen.effects |= Effects.ordered
         seen.is_stateful = True
         gives_constant = is_enum(result) and not is_foreign(node.target)
-        if not (takes_size or is_aten or gives_constant or node.target in ambient.fully_seen()):
+        if not (
+            takes_size or is_by_schema or gives_constant or node.target in ambient.fully_seen()
+        ):
             seen.effects, seen.doubt = Effects.unknown, "may change state that refold cannot see"
         return seen

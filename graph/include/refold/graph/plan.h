@@ -51,8 +51,9 @@ struct PlannedGraph {
   /// The positions of the operands that each call must pass as copies, since its backward pass may
   /// keep them and the caller overwrites them.
   std::vector<uint32_t> copied_operands;
-  /// Those among them that the body writes to. It writes to a copy of its own instead, and returns
-  /// that after its results, for the caller to write back.
+  /// Those that the body must not write to in place. It writes to a copy of its own, and returns
+  /// that after its results. The caller writes it back to an input, and otherwise goes on with the
+  /// copy.
   std::vector<uint32_t> written_back;
   /// The positions of the results that no gradient reaches, which the body detaches.
   std::vector<uint32_t> detached_results;
