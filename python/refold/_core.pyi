@@ -137,6 +137,7 @@ class PlannedGraph:
     lifted: list[OperandPlace]
     copied_operands: list[int]
     written_back: list[int]
+    separate_results: list[int]
     detached_results: list[int]
 
 class Piece:

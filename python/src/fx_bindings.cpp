@@ -121,6 +121,7 @@ void bind_plans(nb::module_& module) {
       .def_ro("replaced", &PlannedGraph::replaced)
       .def_ro("lifted", &PlannedGraph::lifted)
       .def_ro("copied_operands", &PlannedGraph::copied_operands)
+      .def_ro("separate_results", &PlannedGraph::separate_results)
       .def_ro("written_back", &PlannedGraph::written_back)
       .def_ro("detached_results", &PlannedGraph::detached_results);
   nb::class_<Piece>(module, "Piece")

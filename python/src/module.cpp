@@ -79,6 +79,8 @@ void bind_logging(nb::module_& module) {
 }  // namespace refold::python
 
 NB_MODULE(_core, module) {
+  // PyTorch keeps objects alive past the end of the interpreter, and with them some of ours.
+  nanobind::set_leak_warnings(false);
   refold::python::bind_errors(module);
   refold::python::bind_reports(module);
   refold::python::bind_logging(module);

@@ -70,10 +70,13 @@ def test_inductor_computes_with_a_lifted_number_as_with_a_constant():
     def apply_all(xs, other):
         return [operator(x, other) for operator in OPERATORS for x in xs]
 
-    number = 1 / 3 + 2**-9
-    got = torch.compile(apply_all)(xs, lifted(number))
-    for mine, constant in zip(got, torch.compile(apply_all)(xs, number), strict=True):
-        # It divides by a constant through the reciprocal, which may move the last bit.
-        differing = (mine != constant).float().mean()
-        assert differing < (0.02 if mine.element_size() == 2 else 1)
-        torch.testing.assert_close(mine, constant)
+    with_operand = torch.compile(apply_all)
+    # The second is too large for float16, so it must not be rounded to the tensor's dtype first.
+    for number in (1 / 3 + 2**-9, 1e5):
+        constants = torch.compile(lambda xs, number=number: apply_all(xs, number), dynamic=False)(
+            xs
+        )
+        for mine, constant in zip(with_operand(xs, lifted(number)), constants, strict=True):
+            # It divides by a constant through the reciprocal, which may move the last bit.
+            assert mine.element_size() > 2 or (mine != constant).float().mean() < 0.02
+            torch.testing.assert_close(mine, constant)

@@ -1,6 +1,7 @@
 """The backend's default route, on which each distinct body is compiled as a function."""
 
 import gc
+import operator
 import os
 import subprocess
 import sys
@@ -301,6 +302,36 @@ def test_a_second_model_may_retain_its_graph():
     loss.backward(retain_graph=True)
     loss.backward()
     assert len(inner.sizes) == 1
+
+
+@torch.no_grad()
+def test_a_result_that_is_overwritten_is_not_the_operand_that_it_equals():
+    def returns_its_operand(module, inputs):
+        # As Inductor does.
+        for node in module.graph.find_nodes(op="call_function", target=operator.mul):
+            node.replace_all_uses_with(node.args[0])
+        module.recompile()
+        return module.forward
+
+    def forward(x):
+        total = x * 1.0
+        total.add_(model(x))
+        return total + x
+
+    model, backend = layers(3), refold.backend(returns_its_operand, min_nodes=4, split=True)
+    torch.testing.assert_close(torch.compile(forward, backend=backend)(X.clone()), forward(X))
+
+
+@torch.no_grad()
+def test_a_few_nodes_that_differ_in_each_layer_cost_no_compile_each():
+    def forward(x):
+        for layer in range(8):
+            x = x.sin().cos().neg().exp().roll(layer).clamp(max=layer + 1)
+        return x
+
+    inner = Counting()
+    assert torch.equal(inner.compile(forward)(X), forward(X))
+    assert inner.sizes == [4, 2]
 
 
 def selects_rows(x):

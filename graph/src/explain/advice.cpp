@@ -95,7 +95,7 @@ RefusalWords words_for(RefusalReason reason) {
       return {"has a graph of its own, which cannot lie inside an invoke_subgraph body",
               "Compile with split=True."};
     case later_write:
-      return {"writes to a tensor that an earlier function would keep, or pass on under two names",
+      return {"writes to a tensor that an earlier function would pass on under two names",
               "Compute a new tensor instead of writing in place."};
   }
   throw UsageError("there is no such refusal reason");

@@ -1,46 +1,81 @@
 #include "regions/pieces.h"
 
+#include <bit>
+
+#include "regions/lifting.h"
+
 namespace refold::detail {
 namespace {
 
-// Compiling gains nothing for arithmetic on sizes, or for one operator between two calls. The
-// driver enters no scope, so there the node must be compiled all the same.
-bool runs_in_driver(const NodeSequence& nodes, const Run& run) {
+constexpr uint32_t heaviest_small_piece = 8;
+constexpr size_t most_small_compiles = 4;
+
+// What the nodes weigh, without arithmetic on sizes. Empty if they must be compiled: the driver
+// enters no scope, and makes no copies to write to.
+std::optional<uint32_t> weight_in_driver(const NodeSequence& nodes, const PlannedGraph& piece) {
+  const Run& run = *piece.run;
+  const auto is_in_scope = [&](uint32_t cut) {
+    return !nodes.scope.empty() && nodes.scope[cut] != 0;
+  };
+  // A scope that is never closed lasts beyond the graph.
+  if (!piece.written_back.empty() || (run.end == nodes.size() && is_in_scope(run.end))) return {};
   uint32_t weight = 0;
   for (uint32_t at = run.begin; at < run.end; ++at) {
     const Node& node = nodes.graph.nodes()[at];
-    const NodeFacts& facts = nodes.facts.nodes[at];
-    if (has(facts.effects, Effects::opens_scope | Effects::closes_scope)) continue;
+    const Effects effects = nodes.facts.nodes[at].effects;
     const bool gives_size = node.result_count == 1 &&
                             nodes.facts.value(node.result()).kind() == ArgumentKind::sym_int &&
                             !depends_on_data(nodes, node.result());
-    if (gives_size) continue;
-    if (has(facts.effects, Effects::unknown) || (!nodes.scope.empty() && nodes.scope[at] != 0))
-      return false;
-    weight += nodes.weights.of(at, 1);
+    if (gives_size || has(effects, Effects::opens_scope | Effects::closes_scope)) continue;
+    if (has(effects, Effects::unknown) || is_in_scope(at) || nodes.weights.of(at, 1) > 1) return {};
+    ++weight;
   }
-  // A scope that is never closed lasts beyond the graph, which only a compiled function can do.
-  if (!nodes.scope.empty() && run.end == nodes.size() && nodes.scope.back() != 0) return false;
-  const bool is_between_calls = run.begin > 0 && run.end < nodes.size();
-  const bool is_all = run.begin == 0 && run.end == nodes.size();
-  return !is_all && weight <= (is_between_calls ? 1 : 0);
+  return weight;
+}
+
+// Equal for runs that one compiled function serves.
+Words compiled_form(NodeSequence& nodes, const Run& run) {
+  Encoding encoding;
+  nodes.encoder.interval(run.begin, run.end, encoding);
+  const std::vector<bool>& has_number = nodes.encoder.leeway().free_numbers;
+  for (uint32_t at = run.begin; at < run.end && !has_number.empty(); ++at) {
+    if (has_number[at]) encoding.words.push_back(std::bit_cast<uint64_t>(number_of(nodes, at)));
+  }
+  return std::move(encoding.words);
+}
+
+// Compiling gains nothing for arithmetic on sizes, or for one operator between two calls. For a
+// few operators it gains too little, if it would take a compile for every layer.
+void choose_pieces_for_driver(NodeSequence& nodes, std::vector<Piece>& pieces) {
+  WordTable forms;
+  std::vector<Piece*> small;
+  for (Piece& piece : pieces) {
+    const Run& run = *piece.graph.run;
+    const std::optional<uint32_t> weight = weight_in_driver(nodes, piece.graph);
+    if (!weight || run.end - run.begin == nodes.size()) continue;
+    const bool is_between_calls = run.begin > 0 && run.end < nodes.size();
+    piece.runs_in_driver = *weight <= (is_between_calls ? 1 : 0);
+    if (piece.runs_in_driver || !is_between_calls || *weight > heaviest_small_piece) continue;
+    forms.intern(compiled_form(nodes, run));
+    small.push_back(&piece);
+  }
+  for (Piece* piece : small) piece->runs_in_driver = forms.size() > most_small_compiles;
 }
 
 }  // namespace
 
-std::vector<Piece> plan_pieces(const NodeSequence& nodes, const Safety& safety,
+std::vector<Piece> plan_pieces(NodeSequence& nodes, const Safety& safety,
                                const PlannedGraph& root) {
   std::vector<Piece> pieces;
   const auto add = [&](uint32_t begin, uint32_t end) {
     if (begin == end) return;
     const Run run{begin, end, nodes.operands(begin, end), nodes.outputs({end - begin, {begin}})};
-    Piece& piece = pieces.emplace_back(Piece{{root.source, run}, runs_in_driver(nodes, run)});
-    safety.protect_gradients({&run, 1}, piece.graph);
-    piece.runs_in_driver = piece.runs_in_driver && piece.graph.written_back.empty();
+    safety.protect({&run, 1}, pieces.emplace_back(Piece{{root.source, run}}).graph);
   };
   uint32_t done = 0;
   for (const PlannedCall& call : root.calls) add(std::exchange(done, call.end), call.begin);
   add(done, nodes.size());
+  choose_pieces_for_driver(nodes, pieces);
   return pieces;
 }
 

@@ -6,7 +6,6 @@
 namespace refold::detail {
 
 /// One piece for each stretch of nodes that `root` leaves outside its calls.
-std::vector<Piece> plan_pieces(const NodeSequence& nodes, const Safety& safety,
-                               const PlannedGraph& root);
+std::vector<Piece> plan_pieces(NodeSequence& nodes, const Safety& safety, const PlannedGraph& root);
 
 }  // namespace refold::detail

@@ -148,7 +148,7 @@ void Planner::add_calls(Draft& draft, Round& round, const Copies& family) {
     for (ValueId& result : run.results) result = nodes.counterpart(result, first, start);
   }
   PlannedGraph body = part_of(draft.planned, round.in_source(runs[0]));
-  round.safety.protect_gradients(runs, body);
+  round.safety.protect(runs, body);
   const std::vector<uint32_t> numbers = differing_numbers(nodes, family);
   for (const uint32_t offset : numbers)
     body.lifted.push_back({round.source_cut(first + offset), 1});
@@ -179,7 +179,8 @@ uint32_t Planner::install_found(const Draft& parent, PlannedGraph body, const st
                   std::ranges::any_of(flat.graph.nodes(), is_observed) ? &flat.facts : nullptr,
                   target_.renames_symbols};
   // The encoding does not show these.
-  if (is_in_scope || !body.copied_operands.empty() || !body.detached_results.empty())
+  if (is_in_scope || !body.copied_operands.empty() || !body.written_back.empty() ||
+      !body.detached_results.empty() || !body.separate_results.empty())
     entry.group.push_back(++places_);
   return table_.install(function, flat.graph, entry, [&](uint32_t) {
     body.name = new_name();

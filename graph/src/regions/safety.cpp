@@ -171,9 +171,27 @@ std::optional<Objection> Safety::remove_unsafe_calls(EqualCopies& copies) const 
   return target_.compiles_pieces ? remove_other_gradients(copies) : remove_lost_effects(copies);
 }
 
+void Safety::protect(std::span<const Run> runs, PlannedGraph& body) const {
+  if (gradients_) protect_gradients(runs, body);
+  const auto precedes_write = [&](const Run& run) {
+    const auto is_written = [&](ValueId value) { return nodes_.is_written_from(value, run.end); };
+    return std::ranges::any_of(run.operands, is_written) ||
+           std::ranges::any_of(run.results, is_written);
+  };
+  if (!target_.compiles_pieces || std::ranges::none_of(runs, precedes_write)) return;
+  const Run& first = runs.front();
+  const auto storage_of = [&](ValueId value) { return nodes_.storage(value); };
+  for (uint32_t at = 0; at < first.results.size(); ++at) {
+    const uint32_t storage = storage_of(first.results[at]);
+    if (storage != RegionEncoder::no_storage && nodes_.storage_defined_by[storage] > first.begin &&
+        std::ranges::count(first.results, storage, storage_of) == 1) {
+      body.separate_results.push_back(at);
+    }
+  }
+}
+
 void Safety::protect_gradients(std::span<const Run> runs, PlannedGraph& body) const {
   const Run& first = runs.front();
-  if (!gradients_) return;
   const bool has_backward = takes_gradient(first.operands);
   if (target_.compiles_pieces) body.detached_results = unreached(first.results);
   std::set<uint32_t> written;

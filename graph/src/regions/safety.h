@@ -45,9 +45,10 @@ class Safety {
   bool could_lose_effect(uint32_t begin, uint32_t end) const;
 
   /// Fills in what a body must detach, and what its calls must copy. `runs` are all its calls.
-  void protect_gradients(std::span<const Run> runs, PlannedGraph& body) const;
+  void protect(std::span<const Run> runs, PlannedGraph& body) const;
 
  private:
+  void protect_gradients(std::span<const Run> runs, PlannedGraph& body) const;
   std::vector<Objection> partial_gradients(const EqualCopies& copies) const;
   std::optional<size_t> partial_gradient(std::span<const ValueId> operands,
                                          std::span<const ValueId> results) const;

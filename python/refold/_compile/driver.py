@@ -38,6 +38,18 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return relaid(tensor, tensor.stride())
 
 
+def separated(results: Any, positions: list[int], *operands: Any) -> list[Any]:
+    """The results, with a copy of each at `positions` that shares its memory with anything."""
+    results = list(results)
+    others = [it for at, it in enumerate(results) if at not in positions]
+    taken = {_private.storage_key(it) for it in (*operands, *others) if is_plain_tensor(it)}
+    for at in positions:
+        if _private.storage_key(results[at]) in taken:
+            results[at] = copy_of(results[at])
+        taken.add(_private.storage_key(results[at]))
+    return results
+
+
 def compile_functions(described: Description, plan: _core.Plan, inner: Inner) -> Any:
     return _Driver(described, inner).build(plan).forward
 
@@ -116,6 +128,9 @@ class _Driver:
             body, operands, [*run.results, *(given[at] for at in body.planned.written_back)]
         )
         made = copier.add("call_function", function.run, arguments, name="refold_call")
+        if body.planned.separate_results:
+            checked = (made, body.planned.separate_results, *arguments)
+            made = copier.add("call_function", separated, checked, name="refold_results")
         for at, number in enumerate(run.results):
             copier.env[number] = copier.add(
                 "call_function", operator.getitem, (made, at), name="refold_item"

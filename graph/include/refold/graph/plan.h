@@ -57,6 +57,9 @@ struct PlannedGraph {
   std::vector<uint32_t> written_back;
   /// The positions of the results that no gradient reaches, which the body detaches.
   std::vector<uint32_t> detached_results;
+  /// The positions of the results that must have memory of their own, since the caller writes to
+  /// them or to an operand later. A compiler may return `x` itself for `x * 1`.
+  std::vector<uint32_t> separate_results;
 };
 
 /// A stretch of the root between calls, for a target that compiles those too.
