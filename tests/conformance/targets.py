@@ -84,6 +84,9 @@ class Trial:
             return Verdict("skipped", detail=f"plain: {plain.error!r}")
         # An export rightly refuses a later step whose sizes break its guards.
         if len(got.steps) < len(plain.steps):
+            # So does Dynamo's graph, if the data breaks an assert that a compiler happens to drop.
+            if target in ("graph", "functions") and self._fails_as_traced(got.error):
+                return Verdict("skipped", detail=f"Dynamo's own graph: {got.error!r}")
             trace = "".join(traceback.format_exception(got.error, limit=-4))
             return Verdict("wrong", self._is_folded, type(got.error).__name__, trace)
         found = list(differences(got, {"eager": self._eager, "plain": plain}, tolerance))
@@ -93,6 +96,10 @@ class Trial:
         if found:
             return Verdict("skipped", detail=f"plain is wrong too: {found[0]}")
         return Verdict("right", self._is_folded)
+
+    def _fails_as_traced(self, error):
+        traced = Trial(self._program, "eager")._plain("graph").error
+        return all("Runtime assertion failed" in str(it) for it in (error, traced))
 
     def _tolerance(self, target, name):
         # Inductor rounds to bfloat16 only between kernels, and gradients are summed in any order.
