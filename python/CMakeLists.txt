@@ -4,6 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(refold_python NB_SUPPRESS_WARNINGS src/fx_bindings.cpp src/fx_program.cpp src/module.cpp)
+file(GLOB tracing_sources CONFIGURE_DEPENDS src/tracing/*.cpp)
+target_sources(refold_python PRIVATE ${tracing_sources})
 # nanobind would take the system's robin_map, which is older than it needs.
 target_include_directories(nanobind-static BEFORE PRIVATE ${NB_DIR}/ext/robin_map/include)
 refold_set_options(refold_python)

@@ -4,11 +4,11 @@ PyTorch is imported only by the calls that need it. See docs/python.md.
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from refold import _core, _logging
-from refold._core import Error, FormatError, IoError, LimitError, UsageError
+from refold._core import Error, FormatError, IoError, LimitError, TraceError, UsageError
 from refold._logging import set_logs
 from refold._report import Body, Mismatch, Refusal, Report, Side
 
@@ -22,10 +22,14 @@ __all__ = [
     "Refusal",
     "Report",
     "Side",
+    "TraceError",
     "UsageError",
     "analyze",
     "backend",
+    "decompose",
+    "export",
     "fold",
+    "inline",
     "set_logs",
 ]
 
@@ -34,7 +38,10 @@ _Program = TypeVar("_Program")
 
 def analyze(
     program: Any,
+    args: tuple | None = None,
+    kwargs: Mapping[str, Any] | None = None,
     *,
+    dynamic_shapes: Any = None,
     min_nodes: int = 4,
     pure: Iterable[str] = (),
     model: str = "",
@@ -42,11 +49,19 @@ def analyze(
 ) -> Report:
     """Says what is shared in a file, an `ExportedProgram` or an FX graph module, and what is not.
 
+    With `args`, it traces a module as `export` does, and builds no FX graph.
     `min_nodes` is the smallest region that is worth a call. `pure` names custom operators that have
     no effects and return fresh tensors. `model` chooses among the models of one archive.
     With `lift_numbers`, a number that differs between copies becomes an operand.
     """
     _logging.connect()
+    if args is not None or kwargs is not None:
+        from refold import _export
+
+        args = () if args is None else args
+        return _export.analyze(
+            program, args, kwargs, dynamic_shapes, min_nodes, _names(pure), lift_numbers
+        )
     if isinstance(program, str | bytes | os.PathLike):
         return Report(
             _core.fold_file(os.fsencode(program), b"", model, _names(pure), min_nodes, lift_numbers)
@@ -67,6 +82,41 @@ def fold(
     from refold import _programs
 
     return _programs.fold(program, min_nodes, _names(pure), lift_numbers)
+
+
+def export(
+    model: Any,
+    args: tuple,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    fold: bool = False,
+    fallback: bool = True,
+) -> Any:
+    """Returns the `ExportedProgram` that non-strict `torch.export.export` would, much sooner.
+
+    With `fold`, repeats call one body. What refold cannot trace goes to PyTorch's tracer with a
+    warning, or raises `TraceError` without `fallback`. See docs/export.md.
+    """
+    _logging.connect()
+    from refold import _export
+
+    return _export.export(model, args, kwargs, dynamic_shapes, fold, fallback)
+
+
+def decompose(program: _Program, table: Mapping[Any, Any] | None = None) -> _Program:
+    """Returns what `program.run_decompositions(table)` does, flat. Each body is lowered once."""
+    _logging.connect()
+    from refold import _decompose
+
+    return _decompose.decompose(program, table)
+
+
+def inline(program: _Program) -> _Program:
+    """Returns an `ExportedProgram` or FX graph module in which each call is its body's nodes."""
+    from refold import _inline
+
+    return _inline.inline(program)
 
 
 def backend(

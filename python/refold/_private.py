@@ -68,6 +68,79 @@ NAMES = {
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "SYMPY_FUNCTIONS": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
+    # For the tracer: tensors.
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "no_torch_function": "torch._C:_disabled_torch_function_impl",
+    "no_torch_dispatch": "torch._C:_disabled_torch_dispatch_impl",
+    "set_conjugate": "torch._C:_set_conj",
+    "set_negative": "torch._C:_set_neg",
+    "storage_id": "torch._C:_storage_id",
+    "lazy_clone": "torch:_lazy_clone",
+    "tensor_of_scalars": "torch._refs:tensor",
+    "pytree": "torch.utils._pytree",
+    # The dispatcher and its modes.
+    "push_dispatch_mode": "torch._C:_push_on_torch_dispatch_stack",
+    "pop_dispatch_mode": "torch._C:_pop_torch_dispatch_stack",
+    "no_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "ExportFunctionMode": "torch.fx.experimental.proxy_tensor:PreDispatchTorchFunctionMode",
+    "included_keys": "torch._C:_dispatch_tls_local_include_set",
+    "excluded_keys": "torch._C:_dispatch_tls_local_exclude_set",
+    "DispatchKey": "torch._C:DispatchKey",
+    "DispatchKeySet": "torch._C:DispatchKeySet",
+    "ExcludeKeys": "torch._C:_ExcludeDispatchKeyGuard",
+    "ForceKeys": "torch._C:_ForceDispatchKeyGuard",
+    "NoAutograd": "torch._C:_AutoDispatchBelowADInplaceOrView",
+    "NoAutocast": "torch._C:_DisableAutocast",
+    "NoTorchDispatch": "torch._C:_DisableTorchDispatch",
+    "NoTorchFunction": "torch._C:DisableTorchFunction",
+    "PythonDispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    # Scopes and control flow.
+    "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
+    "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
+    "any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
+    "predispatch": "torch._functorch.predispatch",
+    "is_batched": "torch._C:_functorch.is_batchedtensor",
+    "higher_order_utils": "torch._higher_order_ops.utils",
+    "wrap_with_autocast": "torch._higher_order_ops.wrap:wrap_with_autocast",
+    "wrap_with_set_grad_enabled": "torch._higher_order_ops.wrap:wrap_with_set_grad_enabled",
+    # Fake tensors and symbols.
+    "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "DynamicOutputShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+    "UnsupportedOperator": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
+    "as_meta_tensors": "torch._subclasses.fake_tensor:in_kernel_invocation_manager",
+    "shape_env_of": "torch._export.utils:_get_shape_env_from_gm",
+    "tensor_metadata": "torch.fx.passes.shape_prop:_extract_tensor_metadata",
+    "constrain_symbol": "torch.fx.experimental.symbolic_shapes:ShapeEnv._constrain_range",
+    "AttrSource": "torch._dynamo.source:AttrSource",
+    "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "GetItemSource": "torch._dynamo.source:GetItemSource",
+    "TensorProperty": "torch._dynamo.source:TensorProperty",
+    "TensorPropertySource": "torch._dynamo.source:TensorPropertySource",
+    "ShapeGuard": "torch._guards:ShapeGuard",
+    "SLoc": "torch._guards:SLoc",
+    "int_oo": "torch.utils._sympy.numbers:int_oo",
+    "ValueRanges": "torch.utils._sympy.value_ranges:ValueRanges",
+    # Export.
+    "assert_scalar": "torch:ops.aten._assert_scalar.default",
+    "assert_metadata": "torch:ops.aten._assert_tensor_metadata.default",
+    "is_shallow_copyable": "torch:ops.aten._has_compatible_shallow_copy_type.default",
+    "TrainingIRVerifier": "torch._export.verifier:TrainingIRVerifier",
+    "forward_arg_names": "torch.export._trace:_get_forward_arg_names",
+    "flatten_dynamic_shapes": "torch._export.non_strict_utils:_flatten_dynamic_shapes",
+    "check_dynamic_shapes": "torch.export.dynamic_shapes:_check_dynamic_shapes",
+    "combine_args": "torch.export.dynamic_shapes:_combine_args",
+    "combine_args_in_order": "torch.export.dynamic_shapes:_combine_args_for_tracing",
+    "normalize_dynamic_shapes": "torch.export.dynamic_shapes:_normalize_dynamic_shapes",
+    "DerivedDim": "torch.export.dynamic_shapes:_DerivedDim",
+    "DimHint": "torch.export.dynamic_shapes:_DimHint",
+    "IntWrapper": "torch.export.dynamic_shapes:_IntWrapper",
+}
+
+# The global that each of these returns.
+COMPILER_FLAGS = {
+    torch.compiler.is_compiling: "_is_compiling_flag",
+    torch.compiler.is_exporting: "_is_exporting_flag",
 }
 
 
@@ -188,3 +261,51 @@ def own_tracing_context(fake_mode: Any) -> Iterator[None]:
         # the graph instead, whose strides the functions keep.
         if outer is not None and outer.ddp_optimizer_ctx is not None:
             counts["total"] = compiles
+
+
+def vmap_markers() -> tuple[Any, ...]:
+    """What opens and closes a level, adds and removes a dimension, and loads decompositions."""
+    module = __getattr__("predispatch")
+    return (
+        module._vmap_increment_nesting,
+        module._vmap_decrement_nesting,
+        module._add_batch_dim,
+        module._remove_batch_dim,
+        module.lazy_load_decompositions,
+    )
+
+
+def parameters(module: Any) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers(module: Any) -> dict[str, Any]:
+    return module._buffers
+
+
+def unsaved_buffers(module: Any) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def version(tensor: Any) -> int:
+    return tensor._version
+
+
+def marked_dynamic(tensor: Any) -> tuple[set[int], set[int]]:
+    """The dimensions that `torch._dynamo.maybe_mark_dynamic` and `mark_dynamic` were given."""
+    marks = vars(tensor)
+    return marks.get("_dynamo_weak_dynamic_indices", set()), marks.get(
+        "_dynamo_dynamic_indices", set()
+    )
+
+
+def insert_node(graph: Any, node: Any) -> None:
+    """The end of `Graph.create_node`, whose walk over the arguments is most of its time."""
+    graph._graph_namespace.associate_name_with_obj(node.name, node)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+
+
+def unique_name(graph: Any, wanted: str) -> str:
+    return graph._graph_namespace.create_name(wanted, None)

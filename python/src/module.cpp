@@ -11,6 +11,7 @@
 #include "refold/logging/sink.h"
 #include "refold/tools/command.h"
 #include "refold/tools/report.h"
+#include "tracing/bindings.h"
 
 namespace refold::python {
 namespace {
@@ -86,4 +87,5 @@ NB_MODULE(_core, module) {
   refold::python::bind_logging(module);
   refold::python::bind_fx_program(module);
   refold::python::bind_plans(module);
+  refold::python::bind_tracing(module);
 }

@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import refold
 from refold import _core
 
-TARGETS = ("file", "memory", "graph", "functions")
+TARGETS = ("file", "memory", "graph", "functions", "traced", "traced_folded")
 INNERS = ("aot_eager", "inductor")
 MIN_NODES = 4
 
@@ -114,7 +114,8 @@ class Trial:
         return observe(self._program, lambda: (model := self._program.model(), model))
 
     def _plain(self, target):
-        pipeline = "graph" if target == "functions" else target
+        pipeline = {"functions": "graph", "traced": "memory", "traced_folded": "memory"}
+        pipeline = pipeline.get(target, target)
         if pipeline not in self._plain_runs:
             self._plain_runs[pipeline] = self._observe(pipeline, folds=False)
         return self._plain_runs[pipeline]
@@ -122,6 +123,8 @@ class Trial:
     def _observe(self, target, folds):
         if target in ("file", "memory"):
             return observe(self._program, lambda: self._exported_module(target, folds))
+        if target in ("traced", "traced_folded"):
+            return observe(self._program, lambda: self._traced_module(target == "traced_folded"))
         torch._dynamo.reset()
         with _compiler_settings(), _reuses() as reused:
             observation = observe(self._program, lambda: self._compiled_module(target, folds))
@@ -129,12 +132,23 @@ class Trial:
         self._failures += [line for line in reused if "failed with" in line]
         return observation
 
-    @functools.cached_property
-    def _export(self):
+    def _export_with(self, export, **options):
         program, inputs = self._program, self._program.inputs(0)
         rows = tree_map(lambda _: {0: torch.export.Dim.AUTO}, inputs) if program.dynamic else None
-        exported = torch.export.export(program.model(), inputs, dynamic_shapes=rows)
-        return exported.run_decompositions() if program.decomposes == "before" else exported
+        return export(program.model(), inputs, dynamic_shapes=rows, **options)
+
+    @functools.cached_property
+    def _export(self):
+        exported = self._export_with(torch.export.export)
+        return exported.run_decompositions() if self._program.decomposes == "before" else exported
+
+    def _traced_module(self, folds):
+        exported = self._export_with(refold.export, fold=folds)
+        self._is_folded |= _calls_a_body(exported)
+        if self._program.decomposes:
+            exported = refold.decompose(exported)
+        module = exported.module()
+        return module, module
 
     def _exported_module(self, target, folds):
         exported, lifts = self._export, self._program.lifts_numbers

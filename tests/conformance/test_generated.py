@@ -35,7 +35,7 @@ def check(programs, target, inner):
             pytest.fail(reproducer(program, target, inner, verdict, seconds=20), pytrace=False)
         counts.update({verdict.outcome: 1, "folded": verdict.is_folded})
     assert counts["right"] >= 0.8 * len(programs), counts
-    assert counts["folded"] >= 0.6 * len(programs), counts
+    assert target == "traced" or counts["folded"] >= 0.6 * len(programs), counts
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -82,5 +82,49 @@ TEST_F(Tracing, ARegionThatFailsLeavesNoMark) {
   EXPECT_THAT(trace.finish({x}).root().nodes(), IsEmpty());
 }
 
+TEST_F(Tracing, BothBranchesTakeWhatEitherCaptures) {
+  const Value y = trace.input("y", {2, 3}, DType::float32);
+  const Value z = trace.input("z", {4, 3}, DType::float32);
+  const std::vector<Value> results = trace.cond(
+      trace.input("p", {}, DType::boolean), {x},
+      [&](auto in) { return std::vector{trace.call("aten.add", {in[0], y})}; },
+      [&](auto) { return std::vector{trace.call("aten.relu", {z})}; });
+  EXPECT_TRUE(mode.meta(results[0].tensor()).sizes[0].is_symbolic());
+  const Program program = trace.finish(results);
+  for (const GraphId id : program.graphs()) {
+    EXPECT_EQ(program.graph(id).inputs().size(), id == program.root_id() ? 4 : 3);
+  }
+  EXPECT_TRUE(propagate(program).failures.empty());
+}
+
+TEST_F(Tracing, ACarriedIntegerIsUnknownInTheLoop) {
+  const std::vector<Value> results = trace.while_loop(
+      {Value::of(0), x},
+      [&](auto in) {
+        EXPECT_TRUE(in[0].fake().is_symbolic_scalar());
+        return std::vector{trace.call("_operator.lt", {in[0], 3})};
+      },
+      [&](auto in) {
+        return std::vector{trace.call("_operator.add", {in[0], 1}),
+                           trace.call("aten.mul", {in[1], x})};
+      });
+  EXPECT_TRUE(propagate(trace.finish(results)).failures.empty());
+}
+
+TEST_F(Tracing, AssumedResultsAreRecordedAndCounted) {
+  const std::array<std::string_view, 1> names{""};
+  const Argument given = mode.tensor({5}, DType::int64);
+  trace.label_nodes(7, context.intern(Argument("note")));
+  const Value result = trace.assume(context.unknown_operator("my.op", names), {x}, {&given, 1})[0];
+  EXPECT_EQ(mode.cache().stats().bypasses(BypassReason::no_rule), 1);
+  const Program program = trace.finish({result});
+  const Graph& root = program.root();
+  EXPECT_EQ(root.label(NodeId{0}).tag, 7);
+  EXPECT_EQ(context.constant(root.nodes()[0].annotation).text(), "note");
+  const ValueId id = root.nodes()[0].result();
+  EXPECT_EQ(trace.values()[root.label(id).tag], trace.facts().value(id));
+  EXPECT_EQ(propagate(program).value(id).tensor().meta, given.tensor().meta);
+}
+
 }  // namespace
 }  // namespace refold

@@ -73,3 +73,29 @@ def test_weights_are_marked_for_autograd():
     layer = torch.nn.Linear(2, 2)
     torch.compile(lambda x: layer(x), backend=refold.backend(inner, split=True))(torch.ones(2))
     assert static == [[False, True, True], [1, 2]]
+
+
+def test_module_tables_and_marks():
+    norm, x = torch.nn.BatchNorm1d(2), torch.ones(2, 3)
+    norm.register_buffer("scratch", x, persistent=False)
+    assert list(_private.parameters(norm)) == ["weight", "bias"]
+    assert _private.buffers(norm)["scratch"] is x and _private.unsaved_buffers(norm) == {"scratch"}
+    assert _private.version(x) < _private.version(x.add_(1))
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    torch._dynamo.mark_dynamic(x, 1)
+    assert _private.marked_dynamic(x) == ({0}, {1})
+    assert all(map(callable, _private.vmap_markers()))
+
+
+def test_a_node_is_inserted_as_fx_would():
+    graph = torch.fx.Graph()
+    graph.placeholder("x")
+    node = torch.fx.Node(graph, _private.unique_name(graph, "x"), "placeholder", "y", (), {})
+    _private.insert_node(graph, node)
+    graph.lint()
+    assert (node.name, len(graph.nodes), graph.placeholder("x").name) == ("x_1", 2, "x_2")
+
+
+def test_the_flags_of_export_are_where_the_tracer_reads_them():
+    for question, flag in _private.COMPILER_FLAGS.items():
+        assert flag in question.__code__.co_names and getattr(torch.compiler, flag) is False

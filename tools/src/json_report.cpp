@@ -42,6 +42,13 @@ Json cache_json(const CacheStats& stats) {
   return cache;
 }
 
+Json bypass_site_json(const BypassSite& site) {
+  return {{"op", site.op},
+          {"source", site.source},
+          {"reason", to_string(site.reason)},
+          {"calls", site.calls}};
+}
+
 Json side_json(const MismatchSide& side) {
   return {
       {"node", side.node}, {"module", side.module}, {"source", side.source}, {"value", side.value}};
@@ -185,6 +192,7 @@ std::string to_json(const Report& report) {
                  {"failures", failures},
                  {"declared_pure", analysis.declared_pure},
                  {"cache", cache_json(report.cache)},
+                 {"bypass_sites", array_of(report.bypass_sites, bypass_site_json)},
                  {"seconds",
                   {{"load", report.load_seconds},
                    {"propagate", report.propagate_seconds},

@@ -138,6 +138,10 @@ std::string to_text(const Report& report, TextStyle style) {
   if (!assumed.empty()) page.section("Taken on trust:");
   for (const std::string& assumption : assumed) page.line("  " + assumption);
   add_cache_summary(page, report.cache);
+  page.list(report.bypass_sites, 5, [&](const BypassSite& site) {
+    page.line(fmt::format("  {} x {} at {}: {}", site.calls, site.op, site.source,
+                          to_string(site.reason)));
+  });
   if (!report.output.empty()) page.section("Wrote " + report.output);
   return std::move(page).text();
 }

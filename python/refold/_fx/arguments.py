@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _private
+from refold import _copies, _core, _private
 from refold._fx.examples import EXAMPLE_KEYS, INT64
 
 _SPELLED_BY_REPR = (torch.dtype, torch.layout, torch.memory_format, type(Ellipsis), bytes)
@@ -51,7 +51,7 @@ class Arguments:
             return ""
         return ", ".join(
             f"{key}={' '.join(map(spelling, self._items(value)))}"
-            for key, value in sorted(meta.items())
+            for key, value in sorted(_copies.without_record(meta).items())
             if key not in _NOT_ANNOTATIONS and not (key == "custom" and not value)
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _private
+from refold import _copies, _core, _private
 from refold._fx.arguments import DERIVED, LABELS
 from refold._fx.copier import Copier
 from refold._fx.describe import Description
@@ -26,6 +26,16 @@ def apply(
     would break that, and each symbol of a body must be one of its operands.
     """
     return _Applier(described, plan.graphs, identifier, for_compiler).build(-1)
+
+
+def _sites(graph: DescribedGraph, begin: int, end: int) -> list[_copies.Site]:
+    """Those of a run of calls, and of the graphs that they take."""
+    sites = []
+    for call in graph.calls[begin:end]:
+        sites.append(_copies.site_of(call.node))
+        for inner in (graph.inner[n] for n in call.node.all_input_nodes if n in graph.inner):
+            sites += _sites(inner, 0, len(inner.calls))
+    return sites
 
 
 class _Applier:
@@ -168,6 +178,13 @@ class _GraphBuilder:
         values = [source.values[number] for number in call.results]
         examples = tuple(value.example for value in values)
         made.meta = labels | copier.example_meta(values[0].node, examples)
+        if body.run and self._applier.symbols is None and "nn_module_stack" in labels:
+            first = self._applier.described.graphs[body.source]
+            copies = (
+                _sites(first, body.run.begin, body.run.end),
+                _sites(source, call.begin, call.end),
+            )
+            made.meta["custom"] = {**labels.get("custom", {}), _copies.KEY: _copies.record(*copies)}
         for at, (number, value) in enumerate(zip(call.results, values, strict=True)):
             name = "refold_item" if value.reader is None else value.reader.name
             item = copier.add("call_function", operator.getitem, (made, at), name=name)

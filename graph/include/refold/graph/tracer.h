@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "refold/graph/propagate.h"
 #include "refold/graph/subgraph_table.h"
 
 namespace refold {
@@ -23,6 +24,8 @@ class Value {
  public:
   /// None.
   Value() = default;
+  /// A constant, or a tensor or scalar that no graph defines, for where a `Value` is needed.
+  static Value of(const Argument& argument);
 
   /// The tensor or scalar as it was when the value was made.
   const Argument& fake() const { return fake_; }
@@ -73,6 +76,8 @@ class Tracer {
  public:
   using Arguments = std::vector<TracedArgument>;
   using Keywords = std::vector<TracedKeyword>;
+  /// Makes a body's calls, given its inputs, and returns its results.
+  using BodyFunction = std::function<std::vector<Value>(std::span<const Value>)>;
 
   /// The mode must outlive the tracer and its program.
   explicit Tracer(FakeMode& mode);
@@ -94,6 +99,13 @@ class Tracer {
   std::vector<Value> call_multi(OpId op, const Arguments& arguments, const Keywords& keywords = {});
   std::vector<Value> call_multi(std::string_view op, const Arguments& arguments,
                                 const Keywords& keywords = {});
+  /// For a call that no rule covers, whose results the front end has worked out, with new symbols
+  /// for what depends on data. Aliasing and writes come from the schema. It counts as a bypass.
+  std::vector<Value> assume(OpId op, const Arguments& arguments, std::span<const Argument> results,
+                            BypassReason reason = BypassReason::no_rule);
+
+  /// The tag and the annotation of the nodes that are recorded from now on.
+  void label_nodes(Tag tag, ConstantId annotation = {});
 
   /// Traces `body(tracer, inputs)` and records one `invoke_subgraph` call of it. The body is traced
   /// each time, and shared only if it equals an earlier one; `function` just labels it. It returns
@@ -111,16 +123,31 @@ class Tracer {
     }
   }
 
+  /// Traces both branches and records one `cond`. Values that either captures become operands.
+  std::vector<Value> cond(const Value& predicate, const std::vector<Value>& operands,
+                          const BodyFunction& if_true, const BodyFunction& if_false);
+  /// Likewise for `while_loop`. In the bodies, a carried integer depends on data.
+  std::vector<Value> while_loop(const std::vector<Value>& carried, const BodyFunction& condition,
+                                const BodyFunction& body);
+
   /// The distinct bodies so far.
   const SubgraphTable& bodies() const;
+  /// Those of the graph that is being traced, and of the root once the trace has ended.
+  const GraphFacts& facts() const;
+  /// What the graph that is being traced has taken so far, captured values included.
+  std::vector<Argument> inputs() const;
+  /// The tensor or scalar, after any change of its metadata in place.
+  Argument current(const Value& value) const;
+  /// Every value of every graph, as it was made. A value's tag is its position here, so this also
+  /// describes the values of a program that was folded or inlined.
+  std::span<const Argument> values() const;
 
-  /// Ends the trace. Only `bodies` and `mode` may be used afterwards.
+  /// Ends the trace. Only `bodies`, `facts`, `values` and `mode` may be used afterwards.
   Program finish(const std::vector<Value>& outputs);
 
  private:
-  using RegionBody = std::function<std::vector<Value>(std::span<const Value>)>;
   std::vector<Value> trace_region(std::string_view function, std::span<const Value> operands,
-                                  const RegionBody& body);
+                                  const BodyFunction& body);
 
   std::unique_ptr<detail::Trace> trace_;
 };

@@ -20,6 +20,13 @@ struct FailedNode {
   std::string message;
 };
 
+/// The calls of one operator from one line that the dispatch cache could not answer.
+struct BypassSite {
+  std::string op, source;
+  BypassReason reason = BypassReason::no_rule;
+  uint64_t calls = 0;
+};
+
 /// All that is shown of one program. It owns its text.
 struct Report {
   /// The file, or another name for the program.
@@ -33,6 +40,8 @@ struct Report {
   double load_seconds = 0;
   double propagate_seconds = 0;
   double fold_seconds = 0;
+  /// For a module that was traced. The most called first.
+  std::vector<BypassSite> bypass_sites{};
 };
 
 /// Reads, propagates and folds as one traced compile, and writes `job.output` and `job.html` if

@@ -1,0 +1,82 @@
+"""`export`, and `analyze` for a module."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import AdditionalInputs, ExportedProgram
+
+import refold
+from refold._programs import warn_if_untested
+from refold._report import Report
+from refold._trace import declarations, run
+from refold._trace.exported import to_exported_program
+from refold._trace.fallback import export_with_pytorch
+from refold._trace.session import CannotFollow
+
+_MIN_NODES = 4
+
+
+def _checked(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple, dict]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, but got {type(model).__name__}")
+    if not isinstance(args, tuple):
+        raise TypeError(f"args must be a tuple of example inputs, but is a {type(args).__name__}")
+    warn_if_untested()
+    return tuple(args), dict(kwargs or {})
+
+
+def _trace_or_warn(
+    model: torch.nn.Module, args: tuple, kwargs: dict, spec: Any, folds: bool, fallback: bool
+) -> run.Trace | None:
+    try:
+        return run.trace(model, args, kwargs, spec, is_for_folding=folds)
+    except CannotFollow as reason:
+        if not fallback:
+            raise
+        message = f"{reason}, so torch.export.export is used, which is slower"
+    warnings.warn(message, stacklevel=4)
+    return None
+
+
+def export(
+    model: torch.nn.Module,
+    args: tuple,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    fold: bool,
+    fallback: bool,
+) -> ExportedProgram:
+    args, kwargs = _checked(model, args, kwargs)
+    spec = declarations.resolve(model, args, kwargs, dynamic_shapes)
+    if trace := _trace_or_warn(model, args, kwargs, spec, fold, fallback):
+        program = trace.program
+        if fold:
+            program = program.fold(type(model).__name__, _MIN_NODES, False, trace.seconds)[0]
+        exported = to_exported_program(trace, program, model, args, kwargs)
+    else:
+        exported = export_with_pytorch(model, args, kwargs, spec)
+        exported = refold.fold(exported) if fold else exported
+    if isinstance(dynamic_shapes, AdditionalInputs):
+        dynamic_shapes.verify(exported)
+    return exported
+
+
+def analyze(
+    model: torch.nn.Module,
+    args: tuple,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    min_nodes: int,
+    pure: list[str],
+    lift_numbers: bool,
+) -> Report:
+    args, kwargs = _checked(model, args, kwargs)
+    spec = declarations.resolve(model, args, kwargs, dynamic_shapes)
+    if trace := _trace_or_warn(model, args, kwargs, spec, True, True):
+        return Report(
+            trace.program.fold(type(model).__name__, min_nodes, lift_numbers, trace.seconds)[1]
+        )
+    exported = export_with_pytorch(model, args, kwargs, spec)
+    return refold.analyze(exported, min_nodes=min_nodes, pure=pure, lift_numbers=lift_numbers)

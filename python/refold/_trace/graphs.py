@@ -1,0 +1,356 @@
+"""FX graphs for a traced program, flat or folded, in the form that `torch.export` gives them."""
+
+import collections
+import hashlib
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from refold import _copies, _core, _private
+from refold._trace.batching import MARKERS
+from refold._trace.fakes import Fakes
+from refold._trace.operators import Form, aten
+from refold._trace.scopes import Scope
+from refold._trace.unbacked import bind_new_symbols
+
+Value = _core.TracedValue
+higher_order = torch.ops.higher_order
+
+_CASTS = frozenset((aten.to.dtype, aten.to.device, aten.to.dtype_layout))
+_READERS = (aten.sym_size.int, aten.sym_stride.int, aten.sym_storage_offset.default)
+_DROPPED_IF_UNUSED = frozenset((aten.detach.default, aten.lift_fresh_copy.default))
+
+
+def append_node(
+    graph: fx.Graph, op: str, target: Any, args: tuple, kwargs: dict, name: str
+) -> fx.Node:
+    """A placeholder keeps its name even if that is one of Python's, as in `torch.export`."""
+    unique = _private.unique_name(graph, name)
+    node = fx.Node(graph, name if op == "placeholder" else unique, op, target, args, kwargs)
+    _private.insert_node(graph, node)
+    return node
+
+
+class Shared:
+    """What the graphs of one program have in common."""
+
+    def __init__(self, program: _core.TracedProgram, scopes: list[Scope], fakes: Fakes) -> None:
+        self.program, self.scopes, self.fakes = program, scopes, fakes
+        self.has_unbacked = any(hint is None for _, hint, *_ in program.store.symbols())
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.stems: dict[Any, str] = {}
+        self.tensor_metas: dict[int, Any] = {}
+        self._graphs: dict[int, tuple] = {}
+        self._sizes: dict[int, int] = {}
+        self._sites: list[_copies.Site] | None = None
+
+    def graph(self, number: int) -> tuple:
+        if number not in self._graphs:
+            self._graphs[number] = self.program.graph(number)
+        return self._graphs[number]
+
+    def flat_size(self, node: tuple) -> int:
+        """How many nodes of the flat program a node stands for."""
+        if node[6] is not None:
+            return 1
+        (body,) = node[2]
+        if body not in self._sizes:
+            self._sizes[body] = sum(map(self.flat_size, self.graph(body)[1]))
+        return self._sizes[body]
+
+    def sites(self, start: int, count: int) -> list[_copies.Site]:
+        if self._sites is None:
+            self._sites = self.program.sites()
+        return self._sites[start : start + count]
+
+    def name(self, stem: str) -> str:
+        count = self.counts[stem]
+        self.counts[stem] = count + 1
+        return f"{stem}_{count}" if count else stem
+
+    def numbered(self, stem: str) -> str:
+        self.counts[stem] += 1
+        return f"{stem}_{self.counts[stem] - 1}"
+
+
+class GraphBuilder:
+    """One FX graph. That of a scope has an `outer` one, whose values it takes as it needs them."""
+
+    def __init__(self, shared: Shared, scope: Scope, outer: "GraphBuilder | None" = None) -> None:
+        self.graph = fx.Graph()
+        self.attributes: dict[str, fx.GraphModule] = {}
+        self._shared, self._scope, self._outer = shared, scope, outer
+        self._nodes: dict[Value, Any] = {}
+        self._captured: dict[fx.Node, fx.Node] = {}
+        self._storages: dict[int, torch.Tensor] = outer._storages if outer else {}
+        self._scalars: dict[tuple, fx.Node] = {}
+        self._droppable: list[fx.Node] = []
+        self._bound: set[Any] = set()
+        # By a body's number: its name, its identifier, and where its first call starts.
+        self._bodies: dict[int, tuple[str, str, int | None]] = {}
+
+    def _add(self, target: Any, args: tuple, kwargs: dict, meta: dict, stem: str = "") -> fx.Node:
+        stems = self._shared.stems
+        if not stem and not (stem := stems.get(target, "")):
+            packet = getattr(target, "overloadpacket", target)
+            stem = stems[target] = packet.__name__.removeprefix("__").removesuffix("__").lower()
+        name = self._shared.name(stem)
+        node = append_node(self.graph, "call_function", target, args, kwargs, name)
+        node.meta = meta
+        return node
+
+    def _set_value(self, meta: dict, value: Value) -> dict:
+        shared, number = self._shared, value.meta
+        if number < 0:
+            meta["val"] = shared.fakes.value(value.scalar)
+            return meta
+        meta["val"] = tensor = shared.fakes.tensor(number, value.storage, self._storages)
+        if number not in shared.tensor_metas:
+            shared.tensor_metas[number] = _private.tensor_metadata(tensor)
+        meta["tensor_meta"] = shared.tensor_metas[number]
+        return meta
+
+    def add_placeholder(self, name: str, meta: dict) -> fx.Node:
+        node = append_node(self.graph, "placeholder", name, (), {}, name)
+        node.meta = meta
+        if self._shared.has_unbacked:
+            bind_new_symbols(meta["val"], self._bound)
+        return node
+
+    def add_input(self, value: Value, name: str, is_root: bool = False) -> fx.Node:
+        node = self._nodes[value] = self.add_placeholder(name, self._set_value({}, value))
+        if is_root and value.meta >= 0 and self._shared.fakes.meta(value.meta).requires_grad:
+            node.meta["val"].requires_grad = True
+        return node
+
+    def argument(self, argument: Any) -> Any:
+        kind = type(argument)
+        if kind is not Value:
+            return [self.argument(item) for item in argument] if kind is list else argument
+        if argument not in self._nodes:
+            assert self._outer is not None
+            self._nodes[argument] = self._capture(self._outer.argument(argument))
+        return self._nodes[argument]
+
+    def _capture(self, outer: Any) -> Any:
+        if not isinstance(outer, fx.Node):
+            return outer
+        if outer not in self._captured:
+            last = next(reversed(self._captured.values()), None)
+            meta = {key: outer.meta[key] for key in ("val", "tensor_meta") if key in outer.meta}
+            with self.graph.inserting_after(last) if last else self.graph.inserting_before(None):
+                self._captured[outer] = self.add_placeholder(
+                    _private.unique_name(self.graph, outer.name), meta
+                )
+        return self._captured[outer]
+
+    def add_nodes(self, nodes: list[tuple], start: int, end: int, flat: int | None) -> int | None:
+        """`flat` is the position of `nodes[start]` in the flat root, if it has one."""
+        scopes, at = self._shared.scopes, start
+        while at < end:
+            node = nodes[at]
+            if node[6] is not None and scopes[node[5]] != self._scope:
+                at, flat = self._add_scope(nodes, at, end, flat)
+                continue
+            if type(node[0]) is str:
+                self._add_call_of_bodies(node, flat)
+            else:
+                self._add_operator(node)
+            at += 1
+            if flat is not None:
+                flat += self._shared.flat_size(node)
+        return flat
+
+    @staticmethod
+    def _meta(site: tuple) -> dict:
+        stack, module, function, calls = site
+        meta = {"nn_module_stack": module.copy(), "stack_trace": stack}
+        if function:
+            meta["torch_fn"] = f"{function[0]}_{calls}", function[1]
+        return meta
+
+    def _add_operator(self, node: tuple) -> None:
+        target, args, kwargs, results, form, _, site = node
+        args = tuple([self.argument(argument) for argument in args])
+        if kwargs:
+            kwargs = {name: self.argument(argument) for name, argument in kwargs.items()}
+        meta = self._meta(site)
+        if target in _READERS or not (isinstance(target, _private.OpOverload) or target in MARKERS):
+            self._nodes[results[0]] = self._add_scalar(target, args, meta)
+            return
+        if target in _CASTS:
+            source = args[0].meta["val"]
+            expected = {"dtype": source.dtype, "device": source.device, "layout": source.layout}
+            check = _private.assert_metadata
+            stem = "_assert_tensor_metadata_default"
+            self._add(check, args[:1], expected, {**self._meta(site), "val": None}, stem)
+        if form == Form.ONE:
+            added = self._add(target, args, kwargs, self._set_value(meta, results[0]))
+            self._nodes[results[0]] = added
+            self._note_new_symbols(added)
+            is_literal = target is aten.detach_.default and args[0] in self._droppable[-1:]
+            if is_literal or target in _DROPPED_IF_UNUSED:
+                self._droppable.append(added)
+        elif form == Form.NOTHING:
+            self._add(target, args, kwargs, {**meta, "val": None})
+        else:
+            self._unpack(self._add(target, args, kwargs, meta), results, form)
+
+    def _add_scalar(self, target: Any, args: tuple, meta: dict) -> Any:
+        """Each is computed once, and one that has become a constant is not computed."""
+        key = target, *args, *map(type, args)
+        if key not in self._scalars:
+            values = [a.meta["val"] if isinstance(a, fx.Node) else a for a in args]
+            if target in _READERS:
+                reader = ("size", "stride", "storage_offset")[_READERS.index(target)]
+                meta["val"] = getattr(values[0], reader)(*values[1:])
+            else:
+                meta["val"] = target(*values)
+            if type(meta["val"]) in (int, bool, float):
+                return meta["val"]
+            stem = "sym_size_int" if target is aten.sym_size.int else ""
+            self._scalars[key] = self._add(target, args, {}, meta, stem)
+            self._droppable.append(self._scalars[key])
+        return self._scalars[key]
+
+    def _note_new_symbols(self, node: fx.Node) -> None:
+        if self._shared.has_unbacked and (new := bind_new_symbols(node.meta["val"], self._bound)):
+            node.meta["unbacked_bindings"] = new
+
+    def _unpack(self, call: fx.Node, results: list[Value], form: int = Form.TUPLE) -> None:
+        values = []
+        for at, result in enumerate(results):
+            meta = {**call.meta, "nn_module_stack": call.meta["nn_module_stack"].copy()}
+            meta.pop("custom", None)
+            values.append(self._set_value(meta, result)["val"])
+            if result.meta >= 0 or type(result.scalar) is str:
+                self._nodes[result] = self._add(operator.getitem, (call, at), {}, meta)
+            else:
+                self._nodes[result] = result.scalar
+        call.meta["val"] = values if form == Form.LIST else tuple(values)
+        self._note_new_symbols(call)
+
+    def _refer_to(self, name: str, meta: dict) -> fx.Node:
+        node = append_node(self.graph, "get_attr", name, (), {}, name)
+        node.meta = {"nn_module_stack": meta["nn_module_stack"].copy()}
+        return node
+
+    def _add_scope(
+        self, nodes: list[tuple], start: int, end: int, flat: int | None
+    ) -> tuple[int, int | None]:
+        """Wraps the run of nodes from `start` that are one step further in than this graph."""
+        shared, own = self._shared, self._scope
+        wanted, depth = shared.scopes[nodes[start][5]], len(own.autocasts) + 1
+        if wanted.grad_enabled != own.grad_enabled:
+            target, leading = _private.wrap_with_set_grad_enabled, (wanted.grad_enabled,)
+            inner_scope = own._replace(grad_enabled=wanted.grad_enabled)
+        else:
+            target, leading = _private.wrap_with_autocast, wanted.autocasts[depth - 1]
+            inner_scope = own._replace(autocasts=wanted.autocasts[:depth])
+
+        def is_inside(node: tuple) -> bool:
+            grad_enabled, autocasts = shared.scopes[node[5]]
+            within = autocasts[: len(inner_scope.autocasts)] == inner_scope.autocasts
+            return node[6] is not None and grad_enabled == inner_scope.grad_enabled and within
+
+        stop = next((at for at in range(start, end) if not is_inside(nodes[at])), end)
+        inner = GraphBuilder(shared, inner_scope, self)
+        flat = inner.add_nodes(nodes, start, stop, flat)
+        made = [result for node in nodes[start:stop] for result in node[3]]
+        live = [result for result in made if result.last_use >= stop]
+        self._nodes.update(
+            {v: inner._nodes[v] for v in live if type(inner._nodes[v]) is not fx.Node}
+        )
+        results = [value for value in live if value not in self._nodes]
+        # PyTorch's passes drop a call without results, though it may write to a tensor.
+        results = results or [value for value in made if value.meta >= 0][-1:]
+        outputs = [inner.argument(value) for value in results]
+        name = shared.numbered("submod")
+        self.attributes[name] = inner.finish_module(tuple(outputs))
+        stack = _copies.common_stack([node[6][1] for node in nodes[start:stop]])
+        kind = f"{type(target).__name__}.{target.__name__}"
+        meta = {"nn_module_stack": stack, "torch_fn": (target.__name__, kind)}
+        call = self._add(target, (*leading, self._refer_to(name, meta), *inner._captured), {}, meta)
+        call.meta["val"] = tuple(output.meta["val"] for output in outputs)
+        self._note_new_symbols(call)
+        for at, (value, output) in enumerate(zip(results, outputs, strict=True)):
+            meta = {k: v for k, v in output.meta.items() if k != "unbacked_bindings"}
+            self._nodes[value] = self._add(operator.getitem, (call, at), {}, meta)
+        return stop, flat
+
+    def _body(self, number: int, name: str, flat: int | None, is_single: bool = False) -> str:
+        inputs, nodes, outputs = self._shared.graph(number)
+        body = GraphBuilder(self._shared, self._scope)
+        for at, value in enumerate(inputs):
+            body.add_input(value, f"arg{at}_1")
+        body.add_nodes(nodes, 0, len(nodes), flat)
+        results = tuple(body.argument(outputs))
+        self.attributes[name] = body.finish_module(results[0] if is_single else results)
+        return name
+
+    def _add_call_of_bodies(self, node: tuple, flat: int | None) -> None:
+        kind, args, bodies, results, _, _, site = node
+        shared, args = self._shared, self.argument(args)
+        if kind == "higher_order.invoke_subgraph":
+            self._add_invocation(node, args, flat if site is None else None)
+            return
+        meta = self._meta(site)
+        if kind == "higher_order.cond":
+            stems, target = ("true_graph", "false_graph"), higher_order.cond
+            leading, lists = args[:1], args[1:]
+        else:
+            stems = ("while_loop_cond_graph", "while_loop_body_graph")
+            target, leading, lists = higher_order.while_loop, [], args
+        names = [
+            self._body(body, shared.numbered(stem), None, stem == "while_loop_cond_graph")
+            for body, stem in zip(bodies, stems, strict=True)
+        ]
+        references = [self._refer_to(name, meta) for name in names]
+        call = self._add(target, (*leading, *references, *map(tuple, lists)), {}, meta)
+        self._unpack(call, results)
+
+    def _add_invocation(self, node: tuple, operands: list[Any], flat: int | None) -> None:
+        shared, (number,), site = self._shared, node[2], node[6]
+        if number not in self._bodies:
+            name = self._body(number, shared.numbered("repeated_subgraph"), flat)
+            self._bodies[number] = name, _identifier(name, self.attributes[name]), flat
+        name, identifier, first = self._bodies[number]
+        if site is not None:
+            meta = self._meta(site)
+        elif flat is None or first is None:
+            meta = {"nn_module_stack": _copies.common_stack(_stacks_in(self.attributes[name]))}
+        else:
+            size = shared.flat_size(node)
+            own = shared.sites(flat, size)
+            meta = {
+                "nn_module_stack": _copies.common_stack(stack for stack, _ in own),
+                "custom": {_copies.KEY: _copies.record(shared.sites(first, size), own)},
+            }
+        arguments = self._refer_to(name, meta), identifier, *operands
+        self._unpack(self._add(higher_order.invoke_subgraph, arguments, {}, meta), node[3])
+
+    def finish(self, result: Any) -> None:
+        self.graph.output(result)
+        for node in reversed(self._droppable):
+            if not node.users:
+                self.graph.erase_node(node)
+
+    def finish_module(self, result: Any) -> fx.GraphModule:
+        self.finish(result)
+        return fx.GraphModule(self.attributes, self.graph)
+
+
+def _stacks_in(module: fx.GraphModule) -> list[dict]:
+    return [n.meta["nn_module_stack"] for n in module.graph.nodes if "nn_module_stack" in n.meta]
+
+
+def _identifier(name: str, body: fx.GraphModule) -> str:
+    """PyTorch takes equal identifiers for equal bodies, even in programs that were folded apart."""
+    digest = hashlib.sha256(name.encode())
+    for module in body.modules():
+        inputs = module.graph.find_nodes(op="placeholder")
+        described = [(str(n.meta["val"]), str(n.meta.get("tensor_meta"))) for n in inputs]
+        digest.update(f"{module.code}{described}".encode())
+    return f"refold_{digest.hexdigest()[:20]}"

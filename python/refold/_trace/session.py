@@ -1,0 +1,241 @@
+"""One run of a module under the recorder. The recorder calls back here for all that is rare."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from refold import _core, _private
+from refold._trace import (
+    expressions,
+    functions,
+    operators,
+    patches,
+    sizes,
+    stacks,
+    tensors,
+)
+from refold._trace.batching import Batching
+from refold._trace.constants import Constants
+from refold._trace.control_flow import ControlFlow
+from refold._trace.inputs import Inputs
+from refold._trace.kernels import FakeKernels
+from refold._trace.module_state import ModuleState
+from refold._trace.scopes import Scopes, current_settings
+
+_LAZY_VIEWS = _private.DispatchKeySet(_private.DispatchKey.Conjugate) | _private.DispatchKeySet(
+    _private.DispatchKey.Negative
+)
+
+
+class _FunctionMode(_private.ExportFunctionMode):
+    """Autocast and vmap tell a mode of this class about themselves, and no other."""
+
+    def __init__(self, session: "Session") -> None:
+        self._refuse = session.cannot_follow
+        self.__torch_function__ = types.MethodType(session.recorder.torch_function, self)
+
+    @property
+    def tracer(self) -> NoReturn:
+        self._refuse("code that adds nodes to the graph of torch.export itself")
+
+
+class _DispatchMode:
+    """It is pushed without `TorchDispatchMode`, which sets flags for the whole process."""
+
+    supports_higher_order_operators = False
+
+    def __init__(self, recorder: _core.Recorder) -> None:
+        self.__torch_dispatch__ = types.MethodType(recorder.torch_dispatch, self)
+
+    @staticmethod
+    def is_infra_mode() -> bool:
+        return False
+
+    ignore_compile_internals = is_infra_mode
+
+
+class Session:
+    classify_code = staticmethod(stacks.classify_code)
+    format_stack = staticmethod(stacks.format_stack)
+    tensor_factory = staticmethod(tensors.tensor_factory)
+
+    def __init__(self, module: torch.nn.Module, follows_identity: bool) -> None:
+        # The first thing that went wrong. It stands even if the module catches it.
+        self.failure: Exception | None = None
+        # Where and how the module would have set the generator, which matters if it also draws.
+        self.reseeding: tuple[str, str] | None = None
+        settings = current_settings(torch.is_grad_enabled())
+        self.recorder = _core.Recorder(self, settings, follows_identity)
+        self.state = ModuleState(module, self.recorder.source)
+        self.state.on_assignment = self._check_assignment
+        self.modules = stacks.ModuleStacks(self.recorder, self.state.modules)
+        self.scopes = Scopes(self.recorder)
+        self.inputs = Inputs(self)
+        self.constants = Constants(self)
+        self.control_flow = ControlFlow(self)
+        self.batching = Batching(self)
+        self.ask_pytorch = FakeKernels(self).ask
+        self.lift, self.after_watched_call = self.constants.lift, self.constants.after_call
+        self._handlers = functions.function_handlers(self)
+        self._function_mode = _FunctionMode(self)
+        self._outer_keys = _private.included_keys(), _private.excluded_keys()
+        self._is_running = False
+
+    def close(self) -> None:
+        self.recorder.close()
+
+    def run(self, body: Callable[[], Any]) -> Any:
+        """Records what `body` does. Without autograd, composite operators come whole."""
+        scope = self.scopes.current
+        with (
+            patches.intercepting(self),
+            # With one, a function that was given to `torch.compile` runs as it is.
+            _private.tracing(_private.TracingContext(None)),
+            _private.NoAutograd(),
+            _private.ExcludeKeys(_LAZY_VIEWS),
+            self._function_mode,
+        ):
+            _private.push_dispatch_mode(_DispatchMode(self.recorder))
+            self._is_running = True
+            try:
+                result = self.recorder.run(body)
+            except Exception as error:
+                if type(error) in (_core.Error, _core.FormatError, _core.LimitError):
+                    self.cannot_follow(f"what lies past its limits: {error}")
+                if self.failure is None or error is self.failure:
+                    raise
+            finally:
+                self._is_running = False
+                _private.pop_dispatch_mode(None)
+                with _private.NoTorchFunction():
+                    _private.set_grad_enabled(scope.grad_enabled)
+        if self.failure is not None:
+            raise self.failure
+        self.scopes.move_to(scope)
+        return result
+
+    def _fail(self, error: Exception) -> NoReturn:
+        self.failure = self.failure or error
+        raise self.failure
+
+    def cannot_follow(self, what: str) -> NoReturn:
+        source = self.recorder.source() if self._is_running else ""
+        self._fail(CannotFollow(f"refold cannot trace {what}" + (source and f" (at {source})")))
+
+    def refuse_state(self, name: str, source: str, fault: str) -> NoReturn:
+        self._fail(state_error(name, source, fault))
+
+    @contextlib.contextmanager
+    def on_real_tensors(self) -> Iterator[None]:
+        with _private.NoTorchFunction(), _private.NoTorchDispatch(), _private.NoAutocast():
+            yield
+
+    @contextlib.contextmanager
+    def outside(self) -> Iterator[None]:
+        """PyTorch as it was before the run."""
+        patches.thread.session = None
+        try:
+            with (
+                _private.NoTorchFunction(),
+                _private.no_dispatch_modes(),
+                _private.ForceKeys(*self._outer_keys),
+            ):
+                yield
+        finally:
+            patches.thread.session = self
+
+    def following_functions(self) -> contextlib.AbstractContextManager[Any]:
+        """For a handler of a function that calls the user's code: the mode is off while it runs."""
+        is_on = self._function_mode in _private.function_modes()
+        return contextlib.nullcontext() if is_on else self._function_mode
+
+    def _check_assignment(self, name: str, value: Any) -> None:
+        if self.control_flow.depth:
+            self.cannot_follow(f"an assignment to {name} in a branch, loop or marked region")
+
+    # What the patches call.
+
+    def call_control_flow(
+        self, _original: object, function: Callable[..., Any], args: tuple, kwargs: Any = None
+    ) -> Any:
+        if function.__name__ == "_invoke_subgraph_placeholder_wrapper":
+            return self.control_flow.region(*args)
+        return function(*args, **(kwargs or {}))
+
+    def change_global(self, original: Callable[..., Any], *args: Any, **_kwargs: Any) -> Any:
+        name, source = original.__name__, self.recorder.source()
+        if name != "set_default_dtype":
+            self.reseeding = self.reseeding or (source, f"is set by {name}")
+            return {"manual_seed": torch.default_generator, "seed": torch.initial_seed()}.get(name)
+        if args != (torch.get_default_dtype(),):
+            self.refuse_state("the default dtype", source, f"is set by {name}")
+        return None
+
+    # What the recorder calls.
+
+    def describe_operator(self, target: Any) -> operators.Description:
+        # The recorder asks for its readers of sizes while it is being made.
+        handler = functions.operator_handler(self, target) if hasattr(self, "recorder") else None
+        return operators.describe(target, handler, self.cannot_follow)
+
+    def describe_function(self, function: Any) -> tuple[Any, tuple[str, str]]:
+        name = getattr(function, "__name__", "")
+        handler = functions.function_handler(self, self._handlers, function)
+        return handler, (name, f"{type(function).__name__}.{name}")
+
+    def call_under_autocast(self, handler: Any, function: Any, args: tuple, kwargs: Any) -> Any:
+        """The rules apply autocast, so PyTorch must not add its casts."""
+        is_scope = function in (_private.enter_autocast, _private.exit_autocast)
+        is_scope = is_scope or function is _private.set_grad_enabled
+        keeps_it = is_scope or isinstance(function, _private.HigherOrderOperator)
+        with contextlib.nullcontext() if keeps_it else _private.NoAutocast():
+            if handler is None:
+                return function(*args, **(kwargs or {}))
+            return handler(function, args, kwargs or {})
+
+    def new_scalar_node(self, number: int, pytype: type, constant: Any) -> sizes.SizeNode:
+        return sizes.SizeNode(self.recorder, self.cannot_follow, number, pytype, constant)
+
+    def guard_float(self, text: str) -> float:
+        """Its value, which holds for as long as the sizes that it comes from keep theirs."""
+        return float(expressions.evaluate(text, lambda n: self.recorder.scalar_node(n).int_()))
+
+    def record_assert(self, condition: str) -> None:
+        def record(function: Callable[..., Any], *operands: Any) -> Any:
+            return self.recorder.record_literally(function, list(operands))
+
+        try:
+            value = expressions.evaluate(condition, str, record)
+        except NotImplementedError:
+            self.cannot_follow(f"the runtime assert {condition}")
+        message = f"Runtime assertion failed for expression {condition}"
+        record(_private.assert_scalar, value, message)
+
+    def change_metadata(self, tensor: torch.Tensor, model: torch.Tensor) -> None:
+        """Gives `tensor` the metadata of `model`, after an operator has changed it in place."""
+        with self.on_real_tensors():
+            before, after = (str(tensors.meta_of(t)[:5]) for t in (tensor, model))
+            if not isinstance(tensor, tensors.TracedTensor):
+                if before != after:
+                    name = self.inputs.name_of(tensor)
+                    self.cannot_follow(f"a change in place to the sizes or strides of {name}")
+                return
+            if before != after:
+                tensor.data = model
+            if tensor.is_leaf:
+                tensor.requires_grad = model.requires_grad
+
+
+class CannotFollow(_core.TraceError):
+    """A construct that PyTorch's tracer may be able to follow."""
+
+
+def state_error(name: str, source: str, fault: str) -> Exception:
+    where = f" at {source}" if source else ""
+    return _core.TraceError(
+        f"{name} {fault}{where}, which an exported program cannot reproduce: it would keep the "
+        "value that it has now. Keep state that changes in a buffer, and write to it in place"
+    )

@@ -1,0 +1,84 @@
+"""Which frames a node's stack trace shows, and which module made the call."""
+
+import collections
+import contextlib
+import os
+import traceback
+from types import CodeType
+
+import torch
+
+from refold import _core
+
+ModuleStack = dict[str, tuple[str, str]]
+
+_SHOWN, _USERS = 1, 2
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(__file__) + os.sep
+
+
+def _is_shown(code: CodeType) -> bool:
+    return code.co_name == "forward" or code.co_filename == torch.__file__
+
+
+def is_users(code: CodeType) -> bool:
+    return not code.co_filename.startswith((_TORCH, _OURS, "<frozen", contextlib.__file__))
+
+
+def classify_code(code: CodeType) -> int:
+    return _SHOWN * _is_shown(code) + _USERS * is_users(code)
+
+
+def format_stack(frames: list[tuple[CodeType, int]]) -> tuple[str, str]:
+    """The trace as `torch.export` writes it, and the user's line. `frames` are innermost first."""
+    shown = [(c.co_filename, line, c.co_name, None) for c, line in frames if _is_shown(c)]
+    text = "".join(traceback.StackSummary.from_list(shown[::-1]).format()).strip()
+    code, line = next((f for f in frames if is_users(f[0])), frames[0] if frames else (None, 0))
+    return text, f"{os.path.basename(code.co_filename)}:{line}" if code else ""
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+class ModuleStacks:
+    """Keeps `nn_module_stack` as modules are entered and left."""
+
+    def __init__(self, recorder: _core.Recorder, modules: list[tuple[str, torch.nn.Module]]):
+        self._recorder = recorder
+        self._paths: dict[int, list[str]] = {}
+        for path, module in modules:
+            self._paths.setdefault(id(module), []).append(path)
+        self._calls: collections.Counter[str] = collections.Counter()
+        self._open: list[tuple[ModuleStack, str]] = [({}, "")]
+        # The sizes of the inputs are read before the module is called.
+        recorder.set_module({"L__self__": ("", _class_name(type(modules[0][1])))}, "")
+
+    @property
+    def path(self) -> str:
+        return self._open[-1][1]
+
+    def enter(self, module: torch.nn.Module) -> None:
+        stack, path = self._open[-1]
+        if paths := self._paths.get(id(module)):
+            path = paths[0] if len(paths) == 1 else self._likeliest(paths, path)
+            calls = self._calls[path]
+            self._calls[path] = calls + 1
+            key = f"L__self__{path}@{calls}" if calls else f"L__self__{path}"
+            stack = {**stack, key: (path, _class_name(type(module)))}
+        self._open.append((stack, path))
+        self._recorder.set_module(stack, path)
+
+    def leave(self) -> None:
+        self._open.pop()
+        if len(self._open) > 1:
+            self._recorder.set_module(*self._open[-1])
+
+    def _likeliest(self, paths: list[str], caller: str) -> str:
+        """Of a shared module's names, those nearest to its caller take turns."""
+        parts = caller.split(".")
+
+        def nearness(path: str) -> int:
+            return len(os.path.commonprefix([parts, path.split(".")[:-1]]))
+
+        return min(paths, key=lambda path: (-nearness(path), self._calls[path]))

@@ -1,0 +1,91 @@
+#include "bindings.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+
+#include "recorder.h"
+#include "traced_program.h"
+
+namespace refold::python {
+namespace {
+
+using namespace nb::literals;
+
+void bind_recorder(nb::module_& module) {
+  using Record = nb::object (Recorder::*)(nb::handle, const nb::tuple&, nb::handle);
+  nb::class_<Recorder>(module, "Recorder")
+      .def(nb::init<nb::object, const nb::tuple&, bool>())
+      .def_prop_ro("store", &Recorder::store)
+      .def("run", &Recorder::run)
+      .def("finish", &Recorder::finish)
+      .def("close", &Recorder::close)
+      .def("set_module", &Recorder::set_module)
+      .def("set_scope", &Recorder::set_scope)
+      .def("set_batching", &Recorder::set_batching)
+      .def("restart", &Recorder::restart)
+      .def("source", &Recorder::source)
+      .def(
+          "torch_function",
+          [](Recorder& recorder, nb::handle, nb::handle function, nb::handle, const nb::tuple& args,
+             nb::handle kwargs) { return recorder.call_function(function, args, kwargs); },
+          "mode"_a, "function"_a, "types"_a, "args"_a = nb::tuple(), "kwargs"_a = nb::none())
+      .def(
+          "torch_dispatch",
+          [](Recorder& recorder, nb::handle, nb::handle target, nb::handle, const nb::tuple& args,
+             nb::handle kwargs) { return recorder.dispatch(target, args, kwargs); },
+          "mode"_a, "target"_a, "types"_a, "args"_a = nb::tuple(), "kwargs"_a = nb::none())
+      .def("record", static_cast<Record>(&Recorder::record))
+      .def("assume", &Recorder::assume)
+      .def("add_tensor_input", &Recorder::add_tensor_input, "name"_a, "tensor"_a.none(), "meta"_a,
+           "storage_key"_a)
+      .def("facts", &Recorder::facts)
+      .def("watch", &Recorder::watch)
+      .def("add_symbol", &Recorder::add_symbol, "name"_a, "hint"_a.none(), "min"_a, "max"_a,
+           "is_float"_a)
+      .def("add_scalar_input", &Recorder::add_scalar_input)
+      .def("scalar_node", &Recorder::scalar_node)
+      .def("compute", &Recorder::compute)
+      .def("spell_scalar", &Recorder::spell_scalar)
+      .def("known", &Recorder::known)
+      .def("hint", &Recorder::hint)
+      .def("guard", &Recorder::guard, "number"_a, "otherwise"_a.none())
+      .def("expect", &Recorder::expect)
+      .def("record_literally", &Recorder::record_literally)
+      .def("region", &Recorder::region)
+      .def("cond", &Recorder::cond)
+      .def("while_loop", &Recorder::while_loop);
+}
+
+}  // namespace
+
+void bind_tracing(nb::module_& module) {
+  // A tensor that has escaped a trace keeps its recorder, perhaps until Python ends.
+  nb::set_leak_warnings(false);
+  module.attr("TraceError") =
+      nb::steal(PyErr_NewException("refold.TraceError", module.attr("Error").ptr(), nullptr));
+  const nb::class_<Value> recorded(module, "Recorded");
+  nb::class_<TraceStore>(module, "TraceStore")
+      .def("spell_meta", &TraceStore::spell_meta)
+      .def("symbols", &TraceStore::symbols)
+      .def("guards", &TraceStore::guards);
+  nb::class_<TracedValue>(module, "TracedValue")
+      .def_ro("name", &TracedValue::name)
+      .def_ro("meta", &TracedValue::meta)
+      .def_ro("storage", &TracedValue::storage)
+      .def_ro("scalar", &TracedValue::scalar)
+      .def_ro("last_use", &TracedValue::last_use);
+  nb::class_<TracedProgram>(module, "TracedProgram")
+      .def_prop_ro("store", &TracedProgram::store)
+      .def_prop_ro("root", &TracedProgram::root)
+      .def("graph", &TracedProgram::graph)
+      .def("sites", &TracedProgram::sites)
+      .def("draws", &TracedProgram::draws)
+      .def("written", &TracedProgram::written)
+      .def("violations", &TracedProgram::violations)
+      .def("fold", &TracedProgram::fold);
+  bind_recorder(module);
+}
+
+}  // namespace refold::python
