@@ -251,7 +251,7 @@ def own_tracing_context(fake_mode: Any) -> Iterator[None]:
     try:
         # Graphs share a function, and one of them may want `retain_graph=True` after another has
         # not. A backward pass that reuses its saved tensors would refuse.
-        donations = mock.patch.object(
+        donations: Any = mock.patch.object(
             __getattr__("graph_compile"), "collect_bw_donated_buffer_idxs", lambda *_, **__: []
         )
         with __getattr__("tracing")(contexts(fake_mode)), donations:

@@ -196,11 +196,11 @@ TEST(Functions, AnOperandThatIsOverwrittenLaterIsCopiedInTraining) {
 TEST(Functions, AnInputThatIsReadAndWrittenInTrainingIsWrittenBack) {
   const auto written_back = [](const std::string& middle) {
     const Plan plan =
-        plan_for(training_functions, repeated("input b$: float32[4]", 6) + trained(middle));
+        plan_for(training_functions, repeated("input n$: float32[4]", 6) + trained(middle));
     return plan.graphs[0].written_back;
   };
-  EXPECT_THAT(written_back("m$ = aten.mul(z$, b$); k$ = aten.neg_(b$)"), ElementsAre(2));
-  EXPECT_THAT(written_back("m$ = aten.abs(z$); k$ = aten.neg_(b$)"), IsEmpty());
+  EXPECT_THAT(written_back("m$ = aten.mul(z$, n$); k$ = aten.neg_(n$)"), ElementsAre(2));
+  EXPECT_THAT(written_back("m$ = aten.abs(z$); k$ = aten.neg_(n$)"), IsEmpty());
 }
 
 TEST(Functions, AResultThatNoGradientReachesIsDetached) {
