@@ -93,7 +93,8 @@ void register_file(const std::string& path) {
   const Loaded loaded(load);
   const auto& source = loaded.program.source();
   if (!source || !source->archive) return;
-  const auto text = std::make_shared<pt2::PaddedText>(source->archive->read(source->graph_member));
+  const auto text =
+      std::make_shared<pt2::PaddedText>(source->archive->read(source->model.graph_member));
   add(name + "/simdjson", [=](benchmark::State& state) {
     time_parsing(state, *text);
   })->Unit(benchmark::kMillisecond);

@@ -127,7 +127,7 @@ def test_lora_through_peft_and_accelerate_in_bfloat16():
         adapters = peft.LoraConfig(
             r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False
         )
-        model = peft.get_peft_model(llama(), adapters).train()
+        model = peft.get_peft_model(llama(num_hidden_layers=10), adapters).train()
         accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))
         compiled, seen = compile(model), []
@@ -138,7 +138,8 @@ def test_lora_through_peft_and_accelerate_in_bfloat16():
             seen.append((output.loss.detach(), output.logits.detach(), gradients(model)))
         return seen
 
-    check(scenario, at_most=ONE_LAYER, tolerance=BFLOAT16)
+    # The first layer has a body of its own, since its input needs no gradient.
+    check(scenario, at_most=0.3, tolerance=BFLOAT16)
 
 
 def _train_as_rank(rank, store):
