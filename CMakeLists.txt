@@ -1,10 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
-project(refold VERSION 0.1.0 LANGUAGES CXX)
+project(refold VERSION 0.2.0 LANGUAGES CXX)
 
 option(REFOLD_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(REFOLD_BUILD_TOOLS "Build the refold command" ${PROJECT_IS_TOP_LEVEL})
 option(REFOLD_INSTALL "Generate the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(REFOLD_BUILD_PYTHON "Build the Python extension" OFF)
+option(REFOLD_STATIC_RUNTIME "Link the C++ runtime into the Python extension, as a wheel needs" OFF)
 option(REFOLD_FUZZ "Link the fuzz targets with libFuzzer" OFF)
 option(REFOLD_WERROR "Treat warnings as errors" OFF)
 

@@ -17,7 +17,7 @@ set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/refold)
 install(EXPORT refold-targets NAMESPACE refold:: DESTINATION ${package_folder})
 configure_package_config_file(cmake/refold-config.cmake.in refold-config.cmake
   INSTALL_DESTINATION ${package_folder})
-write_basic_package_version_file(refold-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(refold-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/refold-config.cmake
               ${PROJECT_BINARY_DIR}/refold-config-version.cmake
         DESTINATION ${package_folder})
