@@ -1,7 +1,7 @@
 // Making tensors, and the parts of `FakeMode` that only forward to its dispatcher.
 #include "refold/cache/fake_mode.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 
@@ -29,7 +29,8 @@ void CallResult::throw_not_a_tensor(size_t index) {
 FakeMode::FakeMode(Context& context)
     : shapes_(context),
       location_(&nowhere),
-      dispatcher_(std::make_unique<detail::Dispatcher>(*this)) {}
+      dispatcher_(std::make_unique<detail::Dispatcher>(*this)),
+      lifetime_(std::make_shared<char>()) {}
 
 FakeMode::~FakeMode() = default;
 
@@ -85,10 +86,13 @@ SettingsId FakeMode::settings_id() const { return dispatcher_->settings_id(); }
 void FakeMode::set_settings(SettingsId settings) { dispatcher_->set_settings(settings); }
 
 LocationScope::LocationScope(FakeMode& mode, const Location& location)
-    : mode_(mode), outer_(mode.location_), own_(location) {
-  if (own_.source.empty()) own_.source = outer_->source;
-  if (own_.module.empty()) own_.module = outer_->module;
-  if (own_.stack.empty()) own_.stack = outer_->stack;
+    : mode_(mode), outer_(mode.location_), own_(*outer_) {
+  text_.reserve(location.source.size() + location.module.size() + location.stack.size());
+  for (const auto field : {&Location::source, &Location::module, &Location::stack}) {
+    if ((location.*field).empty()) continue;
+    const size_t start = text_.size();
+    own_.*field = std::string_view(text_.append(location.*field)).substr(start);
+  }
   mode.location_ = &own_;
 }
 

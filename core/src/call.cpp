@@ -123,8 +123,9 @@ T argument_as(Call& call, const Argument& value);
 
 template <>
 Size argument_as(Call& call, const Argument& value) {
-  return value.kind() == ArgumentKind::sym_int ? call.environment.shapes.size(value.sym_int())
-                                               : Size(value.integer());
+  if (value.kind() != ArgumentKind::sym_int) return value.integer();
+  const Size size = call.environment.shapes.size(value.sym_int());
+  return size.is_symbolic() ? Size(size.expr(), *size.shapes(), value.origin()) : size;
 }
 
 template <>

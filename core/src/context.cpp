@@ -178,8 +178,8 @@ struct Context::Tables {
   InternIndex<TensorMeta> metas;
   InternIndex<Argument> constants;
   std::vector<Settings> settings = {Settings()};
-  // Keyed by the name and then the argument names.
-  std::map<std::vector<std::string>, Operator> unknown_operators;
+  // Keyed by the name and then the argument names, and by whether it was pure from the start.
+  std::map<std::pair<std::vector<std::string>, bool>, Operator> unknown_operators;
   std::set<std::string, std::less<>> pure_names;
 };
 
@@ -235,11 +235,18 @@ Settings Context::settings(SettingsId id) const {
 }
 
 OpId Context::unknown_operator(std::string_view name,
-                               std::span<const std::string_view> argument_names) {
+                               std::span<const std::string_view> argument_names, bool is_pure) {
   name = detail::short_operator_name(name);
   std::vector<std::string> key = {std::string(name)};
   for (const std::string_view argument : argument_names) key.emplace_back(argument);
-  const auto [entry, is_new] = tables_->unknown_operators.try_emplace(std::move(key));
+  auto& operators = tables_->unknown_operators;
+  if (tables_->pure_names.contains(detail::dotted_name(name))) {
+    // One that was made before the declaration is pure now, and must go on standing for the name.
+    const auto earlier = operators.find({key, false});
+    if (earlier != operators.end()) return &earlier->second;
+    is_pure = true;
+  }
+  const auto [entry, is_new] = operators.try_emplace({std::move(key), is_pure});
   Operator& op = entry->second;
   if (is_new) {
     op.schema.name = name;
@@ -248,18 +255,15 @@ OpId Context::unknown_operator(std::string_view name,
     }
     op.schema.required = argument_names.size();
     op.schema.defaults.resize(argument_names.size());
-    op.effects =
-        tables_->pure_names.contains(detail::dotted_name(name)) ? Effects::none : Effects::unknown;
+    op.effects = is_pure ? Effects::none : Effects::unknown;
   }
   return &op;
 }
 
 void Context::declare_pure(std::string_view name) {
-  const std::string dotted = detail::dotted_name(name);
-  name = detail::short_operator_name(dotted);
-  tables_->pure_names.emplace(name);
+  const std::string& plain = *tables_->pure_names.insert(detail::plain_operator_name(name)).first;
   for (auto& [key, op] : tables_->unknown_operators) {
-    if (detail::dotted_name(op.name()) == name) op.effects = Effects::none;
+    if (detail::dotted_name(op.name()) == plain) op.effects = Effects::none;
   }
 }
 

@@ -269,6 +269,10 @@ std::string_view short_operator_name(std::string_view name) {
   return name;
 }
 
+std::string plain_operator_name(std::string_view name) {
+  return std::string(short_operator_name(dotted_name(name)));
+}
+
 }  // namespace detail
 
 std::optional<size_t> Schema::find_parameter(std::string_view name) const {

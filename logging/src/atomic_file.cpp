@@ -1,7 +1,7 @@
 // Write to a temporary name, flush, rename.
 #include "refold/logging/atomic_file.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <random>
 #include <string>

@@ -1,7 +1,7 @@
 // The two text forms of a compile id, and each thread's current id.
 #include "refold/logging/compile_id.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <charconv>

@@ -7,6 +7,8 @@
 #include <memory>
 #include <typeinfo>
 
+#include "refold/logging/foreign_error.h"
+
 namespace refold::detail {
 namespace {
 
@@ -23,6 +25,8 @@ std::string type_being_handled() {
 ExceptionText exception_text(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
+  } catch (const ForeignError& foreign) {
+    return {foreign.type, foreign.what()};
   } catch (const std::exception& standard) {
     return {type_being_handled(), standard.what()};
   } catch (...) {

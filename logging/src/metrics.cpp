@@ -1,7 +1,7 @@
 // Each thread's open metrics context, and the delivery of records and events.
 #include "refold/logging/metrics.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <utility>
 

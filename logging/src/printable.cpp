@@ -1,7 +1,7 @@
 // A strict UTF-8 decoder, and the escaping and cutting that are built on it.
 #include "refold/logging/printable.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <bit>

@@ -1,6 +1,7 @@
 // Delivers log lines to the user's callback, or through spdlog to stderr or a file.
 #include "refold/logging/sink.h"
 
+#include <fmt/format.h>
 #include <spdlog/details/log_msg.h>
 #include <spdlog/pattern_formatter.h>
 #include <spdlog/sinks/basic_file_sink.h>

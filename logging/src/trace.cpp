@@ -1,7 +1,7 @@
 // The trace file: when it is created, what it is called, and the framing of a record in it.
 #include "refold/logging/trace.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <md5.h>
 
 #include <array>

@@ -1,5 +1,7 @@
 #include "refold/graph/compare.h"
 
+#include <fmt/format.h>
+
 #include <random>
 
 #include "graph/text_program.h"

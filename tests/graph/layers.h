@@ -1,6 +1,8 @@
 // Small models in the text form, with one line of each layer left open.
 #pragma once
 
+#include <fmt/format.h>
+
 #include "graph/text_program.h"
 
 namespace refold {

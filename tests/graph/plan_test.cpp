@@ -1,5 +1,7 @@
 #include "refold/graph/plan.h"
 
+#include <fmt/format.h>
+
 #include "graph/layers.h"
 #include "refold/graph/compare.h"
 #include "refold/graph/graph_writer.h"

@@ -1,7 +1,7 @@
 // The commands. Each builds its whole output first, so that a failure prints nothing but its cause.
 #include "refold/tools/command.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdio>

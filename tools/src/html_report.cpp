@@ -1,7 +1,7 @@
 // The report as one static page. Everything from the program passes through `escaped`, and the
 // page forbids scripts besides. Lists and the picture are bounded, so its size does not grow with
 // the graph.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
@@ -38,7 +38,7 @@ svg { width: 100%; display: block; } summary { cursor: pointer; }
 
 std::string escaped(std::string_view text) {
   std::string safe;
-  const std::string_view start = detail::first_characters(text, 2000);
+  const std::string_view start = refold::detail::first_characters(text, 2000);
   for (const char c : printable(start)) {
     const bool is_markup = c == '<' || c == '>' || c == '&' || c == '"' || c == '\'';
     safe += is_markup ? fmt::format("&#{};", int{c}) : std::string(1, c);

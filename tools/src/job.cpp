@@ -1,5 +1,5 @@
 // Running a job: reading its file, and folding it.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "loaded_file.h"
 #include "refold/cache/compile_report.h"
@@ -45,7 +45,8 @@ void refuse_page_over_program(const Job& job, const Program& program) {
     return !other.empty() && (fs::equivalent(job.html, other, missing) ||
                               destination_of(job.html) == destination_of(other));
   };
-  if (is_page(job.file) || is_page(job.output) || detail::is_part_of_source(program, job.html))
+  if (is_page(job.file) || is_page(job.output) ||
+      refold::detail::is_part_of_source(program, job.html))
     throw UsageError(fmt::format("--html {} would overwrite the program", job.html));
 }
 

@@ -1,6 +1,7 @@
 #include "phrases.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <set>
 

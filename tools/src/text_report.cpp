@@ -1,6 +1,6 @@
 #include "text_report.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
@@ -94,7 +94,7 @@ void TextPage::section(std::string_view title) {
 }
 
 std::string TextPage::shortened(const std::string& text) const {
-  const std::string_view start = detail::first_characters(text, 160);
+  const std::string_view start = refold::detail::first_characters(text, 160);
   return style_.lists_all || start.size() == text.size() ? text : std::string(start) + "...";
 }
 

@@ -1,5 +1,5 @@
 // The entries of one wrapper, and the course of a call that none of them fits.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>
@@ -21,6 +21,7 @@ struct CompileEntry {
   struct Predicate {
     std::string name;
     GuardPredicate holds;
+    GuardExplainer explain;
   };
 
   const Predicate* failed_predicate(const CallInputs& call) const {
@@ -28,6 +29,18 @@ struct CompileEntry {
       if (!predicate.holds(call)) return &predicate;
     }
     return nullptr;
+  }
+
+  // Empty if the entry fits the call.
+  std::optional<GuardMiss> explain(const CallInputs& call) {
+    std::optional<GuardMiss> miss = guards.explain(call);
+    for (const Predicate& predicate : predicates) {
+      if (!predicate.explain || predicate.holds(call)) continue;
+      return GuardMiss{1 + (miss ? miss->distance : 0), predicate.explain(call)};
+    }
+    const Predicate* const failed = miss ? nullptr : failed_predicate(call);
+    if (failed == nullptr) return miss;
+    return GuardMiss{1, {"predicate", printable(failed->name), "True", "False"}};
   }
 
   CompileId id = current_compile_id();
@@ -170,12 +183,8 @@ std::optional<RecompileReason> CompileCache::explain_miss(const CallInputs& call
   require_real_inputs(call);
   std::optional<GuardMiss> closest;
   for (const auto& entry : std::vector(state_->entries)) {
-    std::optional<GuardMiss> miss = entry->guards.explain(call);
-    if (!miss) {
-      const auto* predicate = entry->failed_predicate(call);
-      if (predicate == nullptr) return std::nullopt;
-      miss = GuardMiss{1, {"predicate", printable(predicate->name), "True", "False"}};
-    }
+    std::optional<GuardMiss> miss = entry->explain(call);
+    if (!miss) return std::nullopt;
     miss->first.entry = entry->id;
     if (!closest || miss->distance <= closest->distance) closest = std::move(miss);
   }
@@ -250,8 +259,12 @@ std::span<const Argument> CompileRequest::inputs() const { return entry_.guards.
 const CompileId& CompileRequest::id() const { return entry_.id; }
 
 void CompileRequest::guard(std::string name, GuardPredicate holds) {
+  guard(std::move(name), std::move(holds), nullptr);
+}
+
+void CompileRequest::guard(std::string name, GuardPredicate holds, GuardExplainer explain) {
   if (!holds) throw UsageError(fmt::format("guard '{}' has no predicate", printable(name)));
-  entry_.predicates.push_back({std::move(name), std::move(holds)});
+  entry_.predicates.push_back({std::move(name), std::move(holds), std::move(explain)});
 }
 
 void CompileRequest::restart(std::string reason) const {

@@ -1,7 +1,7 @@
 // An extent is dynamic once two compiles have seen two values of it, in this run or an earlier one.
 #include "compile/dynamic_sizes.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -11,6 +11,25 @@
 #include "refold/logging/channel.h"
 
 namespace refold::detail {
+namespace {
+
+void apply_marks(const CallInputs& call, std::set<std::string>& dynamic) {
+  for (size_t index = 0; index < call.inputs.size(); ++index) {
+    const CallInput& input = call.inputs[index];
+    if (input.dynamic_dimensions == 0 && (!input.is_static || dynamic.empty())) continue;
+    const std::vector<Extent> extents = extents_of(input, index);
+    const size_t sizes = input.kind == CallInput::Kind::size ? 1 : input.meta.sizes.size();
+    for (size_t at = 0; at < extents.size(); ++at) {
+      if (at < std::min<size_t>(sizes, 64) && (input.dynamic_dimensions >> at & 1) != 0) {
+        dynamic.insert(extents[at].source);
+      } else if (input.is_static) {
+        dynamic.erase(extents[at].source);
+      }
+    }
+  }
+}
+
+}  // namespace
 
 DynamicSizes::DynamicSizes(const StackFrame& function, const CompileOptions& options)
     : automatic_(options.automatic_dynamic),
@@ -25,11 +44,14 @@ DynamicSizes::DynamicSizes(const StackFrame& function, const CompileOptions& opt
 }
 
 std::set<std::string> DynamicSizes::choose(const CallInputs& call) {
-  if (!automatic_) return marked_;
-  use_store([&] { stored_ = store_->load(job_id_).dynamic_sizes[key_]; });
-  std::set<std::string> dynamic = changed_in(call);
-  for (const auto* more : {&marked_, &learnt_, &stored_})
-    dynamic.insert(more->begin(), more->end());
+  std::set<std::string> dynamic;
+  if (automatic_) {
+    use_store([&] { stored_ = store_->load(job_id_).dynamic_sizes[key_]; });
+    dynamic = changed_in(call);
+    for (const auto* more : {&learnt_, &stored_}) dynamic.insert(more->begin(), more->end());
+  }
+  apply_marks(call, dynamic);
+  dynamic.insert(marked_.begin(), marked_.end());
   return dynamic;
 }
 
@@ -38,6 +60,7 @@ void DynamicSizes::remember(const CallInputs& call) {
   learnt_.merge(changed_in(call));
   for (size_t index = 0; index < call.inputs.size(); ++index) {
     const CallInput& input = call.inputs[index];
+    if (input.is_static) continue;
     for (const Extent& extent : extents_of(input, index)) {
       first_values_.emplace(std::pair(extent.source, input.meta.sizes.size()), extent.value);
     }
@@ -51,6 +74,7 @@ std::set<std::string> DynamicSizes::changed_in(const CallInputs& call) const {
   std::set<std::string> changed;
   for (size_t index = 0; index < call.inputs.size(); ++index) {
     const CallInput& input = call.inputs[index];
+    if (input.is_static) continue;
     for (const Extent& extent : extents_of(input, index)) {
       const auto first = first_values_.find({extent.source, input.meta.sizes.size()});
       if (first != first_values_.end() && first->second != extent.value &&

@@ -1,7 +1,7 @@
 // Lists an input's extents, and finds the strides that follow from its sizes.
 #include "compile/extents.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,5 +1,5 @@
 // Checks a call against a `GuardSet`: quickly for a lookup, or in full for a recompile reason.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

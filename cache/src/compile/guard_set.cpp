@@ -1,7 +1,7 @@
 // Turns a call into fake inputs and the guards that go with them, and puts those guards in words.
 #include "compile/guard_set.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cctype>

@@ -1,7 +1,7 @@
 // The stored form of a profile.
 #include "refold/cache/profile.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

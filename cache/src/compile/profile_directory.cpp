@@ -1,7 +1,7 @@
 // The default profile store: one file for each job. A file is only ever replaced whole, so readers
 // need no lock. Whoever replaces it or sets it aside holds a lock on the file beside it.
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/file.h>
 #include <unistd.h>
 #include <xxhash.h>

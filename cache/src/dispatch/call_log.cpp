@@ -1,4 +1,6 @@
 // Counting and explaining calls: the `ops` channel, bypasses, and what a body's calls have done.
+#include <fmt/format.h>
+
 #include "dispatch/dispatcher.h"
 #include "refold/logging/channel.h"
 

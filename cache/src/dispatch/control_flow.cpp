@@ -2,7 +2,7 @@
 // value that can differ between runs becomes a fresh symbol.
 #include "dispatch/control_flow.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -3,6 +3,8 @@
 // `call` handles a plain hit and nothing else. Every other call starts again in `dispatch`.
 #include "dispatch/dispatcher.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "dispatch/failed_call.h"
@@ -106,7 +108,7 @@ Dispatcher::~Dispatcher() { cache_.detach(local_table_); }
   cache_.storage_counter += 2 * uint64_t{entry.new_storages};
 
   Argument* value = values_.data();
-  result_ = {{value, entry.result_count}, {}, entry.effects};
+  set_result({value, entry.result_count}, {}, entry.effects, false);
   for (const ResultStub& stub : entry.results()) {
     if (stub.source == Source::new_storage) {
       *value++ = FakeTensor{stub.value.tensor().meta, StorageId{first_new + 2 * stub.position}};
@@ -123,7 +125,7 @@ Dispatcher::~Dispatcher() { cache_.detach(local_table_); }
     return;
   if (entry.written_count > written_.size()) written_.resize(entry.written_count);
   StorageId* written = written_.data();
-  result_.written = {written, entry.written_count};
+  result_.written.view({written, entry.written_count});
   for (const uint32_t position : entry.written()) {
     const StorageId storage = key.storages[position];
     *written++ = storage;
@@ -312,9 +314,9 @@ void Dispatcher::publish(const Outcome& outcome) {
   if (outcome.written.size() > written_.size()) written_.resize(outcome.written.size());
   std::ranges::copy(outcome.results, values_.begin());
   std::ranges::copy(outcome.written, written_.begin());
-  result_ = {std::span(values_).first(outcome.results.size()),
+  set_result(std::span(values_).first(outcome.results.size()),
              std::span(written_).first(outcome.written.size()), outcome.effects,
-             outcome.changed_metadata};
+             outcome.changed_metadata);
   for (const StorageId storage : outcome.written) {
     if (began_as_constant(storage)) tag_.sibling_constants(storage)->drop(storage);
   }

@@ -89,6 +89,13 @@ class Dispatcher {
   void note_bypass(const Operator& op, const Verdict& verdict, BypassStage stage);
   void note_in_body(const Operator& op, const Verdict& verdict);
   void log_call(const Operator& op, std::span<const Argument> arguments) const;
+  void set_result(std::span<const Argument> values, std::span<const StorageId> written,
+                  Effects effects, bool changed_metadata) {
+    result_.values.view(values);
+    result_.written.view(written);
+    result_.effects = effects;
+    result_.changed_metadata = changed_metadata;
+  }
   void publish(const Outcome& outcome);
   const CallResult& publish_bypass(const Operator& op, const Outcome& outcome, BypassReason reason);
   void add_result_to_body_log();

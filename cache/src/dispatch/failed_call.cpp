@@ -1,6 +1,6 @@
 #include "dispatch/failed_call.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace refold::detail {
 

@@ -1,6 +1,6 @@
 // The higher-order operators, and the outcome of a call as a whole: its effects are those of the
 // calls in its bodies, and it can be cached unless one of those makes that unsound.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,5 +1,7 @@
 #include "compare/body_table.h"
 
+#include <fmt/format.h>
+
 #include "ir/graph_store.h"
 #include "refold/graph/subgraph_table.h"
 #include "refold/logging/channel.h"
@@ -106,6 +108,13 @@ GraphId SubgraphTable::install(std::string_view function, Graph body,
     return program.add_graph(std::move(body));
   });
   return bodies_->bodies()[number].id;
+}
+
+void SubgraphTable::note_reuse(std::string_view function, GraphId body) {
+  const auto& all = bodies_->bodies();
+  const auto found = std::ranges::find(all, body, &detail::BodyTable::Body::id);
+  if (found == all.end()) throw UsageError("the body was not installed in this table");
+  bodies_->note_use(function, static_cast<uint32_t>(found - all.begin()), false);
 }
 
 size_t SubgraphTable::size() const { return bodies_->bodies().size(); }

@@ -1,6 +1,6 @@
 #include "compare/difference.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // Mismatches, refusals and lists of labels in words.
 #include "refold/graph/mismatch.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <charconv>

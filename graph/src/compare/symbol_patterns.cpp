@@ -2,7 +2,7 @@
 // terms in another order once renamed, which can only keep copies apart.
 #include "compare/symbol_patterns.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cctype>

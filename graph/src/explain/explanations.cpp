@@ -1,5 +1,7 @@
 #include "explain/explanations.h"
 
+#include <fmt/format.h>
+
 #include <set>
 
 #include "explain/advice.h"

@@ -1,5 +1,5 @@
 // Each marked body is compared with the closest of those that are called more often or earlier.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "explain/explanations.h"
 

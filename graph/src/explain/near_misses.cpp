@@ -4,7 +4,7 @@
 // Each copy is compared with the most common one, node by node. Constants and settings are causes
 // of their own. A difference in metadata, wiring or operators spreads to later nodes, so only the
 // first is reported.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <numeric>

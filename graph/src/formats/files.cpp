@@ -1,7 +1,7 @@
 // Tells files apart by their content, and hands each to its reader or writer.
 #include "refold/graph/files.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>

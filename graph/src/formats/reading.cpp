@@ -1,7 +1,7 @@
 // Messages, symbols and the binding of arguments, for both readers.
 #include "formats/reading.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -114,7 +114,7 @@ void CallBinder::bind(const Operator& op, size_t skipped) {
   }
 }
 
-OpId CallBinder::bind_unknown(std::string_view name) {
+OpId CallBinder::bind_unknown(std::string_view name, bool is_pure) {
   if (name.empty()) throw FormatError("the operator has no name");
   std::vector<std::string_view> names;
   bound_.clear();
@@ -122,7 +122,7 @@ OpId CallBinder::bind_unknown(std::string_view name) {
     names.push_back(given_[given].name);
     place(given, given);
   }
-  const OpId op = context_.unknown_operator(name, names);
+  const OpId op = context_.unknown_operator(name, names, is_pure);
   std::sort(names.begin(), names.end());
   const auto twice = std::adjacent_find(names.begin(), names.end(),
                                         [](auto a, auto b) { return !a.empty() && a == b; });

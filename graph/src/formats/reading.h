@@ -68,7 +68,7 @@ class CallBinder {
   /// and stay in front. Throws `ShapeError` if the arguments do not fit.
   void bind(const Operator& op, size_t skipped = 0);
   /// Keeps the arguments as they are, and returns the unknown operator that has their names.
-  OpId bind_unknown(std::string_view name);
+  OpId bind_unknown(std::string_view name, bool is_pure = false);
 
   /// These two describe the call that was last bound.
   std::span<const Operand> operands() const { return bound_; }

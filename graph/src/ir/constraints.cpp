@@ -2,7 +2,7 @@
 // is settled from hints is a violation. What it did shows in what has become of its symbols.
 #include "refold/graph/constraints.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -36,9 +36,12 @@ class StoredGraph : public Subgraph {
 
 class GraphStore {
  public:
-  explicit GraphStore(FakeMode& mode) : mode_(mode) {}
+  explicit GraphStore(FakeMode& mode) : mode_(mode), mode_lifetime_(mode.lifetime()) {}
 
-  FakeMode& mode() const { return mode_; }
+  FakeMode& mode() const {
+    require_live_mode();
+    return mode_;
+  }
   GraphId add(Graph graph);
   /// How many levels of bodies lie below `graph`. Throws `LimitError` if they are too many.
   size_t nesting_of(const Graph& graph) const;
@@ -71,9 +74,15 @@ class GraphStore {
     bool operator()(const Location* a, const Location* b) const;
   };
 
+  void require_live_mode() const {
+    if (mode_lifetime_.expired()) [[unlikely]]
+      throw_mode_destroyed();
+  }
+  [[noreturn]] static void throw_mode_destroyed();
   std::string_view keep_once(std::string_view text);
 
   FakeMode& mode_;
+  std::weak_ptr<const void> mode_lifetime_;
   std::deque<StoredGraph> graphs_;
   std::function<std::optional<Argument>(Tag)> late_records_;
   std::pmr::monotonic_buffer_resource arena_;

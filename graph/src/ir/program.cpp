@@ -1,7 +1,7 @@
 // A program's store of graphs and text.
 #include "refold/graph/program.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <xxhash.h>
 
 #include <algorithm>
@@ -18,6 +18,12 @@ std::array<const char*, 3> field_addresses(const Location& location) {
 }
 
 }  // namespace
+
+void GraphStore::throw_mode_destroyed() {
+  throw UsageError(
+      "the FakeMode of this program has been destroyed; keep the mode and its Context for as long "
+      "as a Program, Tracer or GraphBuilder of theirs is used");
+}
 
 size_t GraphStore::nesting_of(const Graph& graph) const {
   size_t nesting = 0;
@@ -41,6 +47,7 @@ GraphId GraphStore::add(Graph graph) {
 }
 
 const StoredGraph& GraphStore::at(GraphId id) const {
+  require_live_mode();
   if (index(id) >= graphs_.size()) {
     throw UsageError(fmt::format("graph {} has not been added to this program", index(id)));
   }

@@ -5,7 +5,7 @@
 // with an `Observation` has examples instead, which a rule never overrides; see examples.h.
 #include "refold/graph/propagate.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 // The verifier: one pass over each graph, which checks structure and runs no rule.
 #include "refold/graph/verify.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <tsl/robin_set.h>
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 // Plans the graphs that a program came with. Marked calls are pointed at one body for each set of
 // equal ones, and the bodies of calls and scopes are searched like the root.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "ir/inner_graphs.h"
 #include "regions/planner.h"

@@ -2,7 +2,7 @@
 // goes on across its boundary, whichever nodes take part.
 #include "regions/seals.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <numeric>
 

@@ -2,7 +2,7 @@
 // like any other, and the answer is the plan in the front end's tags.
 #include "refold/graph/builder.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,5 +1,5 @@
 // Tracing inputs and calls.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <atomic>

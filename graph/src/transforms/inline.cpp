@@ -1,5 +1,5 @@
 // The inverse of folding: each call is replaced by the nodes of its body.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <tsl/robin_map.h>
 
 #include <map>

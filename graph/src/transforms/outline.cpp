@@ -2,7 +2,7 @@
 // consecutive nodes of one topological order, so the result has no cycle.
 #include "transforms/outline.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <tsl/robin_set.h>
 
 #include <algorithm>

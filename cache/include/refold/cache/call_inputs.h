@@ -35,12 +35,16 @@ struct CallInput {
   TensorMeta meta;
   uint64_t storage = 0;
   Argument value;
+  /// Bit d makes size d symbolic from the first compile. For a `size`, bit 0 does.
+  uint64_t dynamic_dimensions = 0;
+  /// It never turns dynamic by itself, as suits a weight.
+  bool is_static = false;
 };
 
 /// All that an artifact's guards look at.
 struct CallInputs {
-  std::span<const CallInput> inputs;
-  Settings settings;
+  std::span<const CallInput> inputs{};
+  Settings settings{};
 };
 
 /// The first guard that failed in the entry that came closest to a call.

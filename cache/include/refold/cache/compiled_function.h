@@ -51,6 +51,8 @@ struct CompileOptions {
 
 /// A front end's own guard. It is asked only about a call that has passed all the others.
 using GuardPredicate = std::function<bool(const CallInputs&)>;
+/// Says what differs, for a call of which its predicate is false. `entry` is filled in for it.
+using GuardExplainer = std::function<RecompileReason(const CallInputs&)>;
 
 namespace detail {
 struct CompileEntry;
@@ -71,6 +73,9 @@ class CompileRequest {
 
   /// The artifact is used only for calls of which `holds` is true.
   void guard(std::string name, GuardPredicate holds);
+  /// The same, for what decides which inputs there are, such as a model's structure. To explain a
+  /// miss, `holds` is asked first and about any call, and `explain` gives the reason.
+  void guard(std::string name, GuardPredicate holds, GuardExplainer explain);
   /// Abandons this attempt with all its guards, and calls the callback again. It throws something
   /// that is not a `std::exception`, which the callback must let pass.
   [[noreturn]] void restart(std::string reason) const;
@@ -162,6 +167,12 @@ class CompiledFunction<Result(Args...)> {
   /// The oldest artifact whose guards hold, or null. It compiles nothing and allocates nothing.
   std::shared_ptr<const Artifact> lookup(const CallInputs& inputs) {
     return std::static_pointer_cast<const Artifact>(cache_.lookup(inputs));
+  }
+
+  /// The artifact that `call` would run, or null for the uncompiled form. Threads can hold a lock
+  /// for this, and run the artifact outside it.
+  std::shared_ptr<const Artifact> lookup_or_compile(const CallInputs& inputs) {
+    return std::static_pointer_cast<const Artifact>(cache_.lookup_or_compile(inputs));
   }
 
   /// Why `lookup` finds nothing. Empty if it finds something, or if there are no entries.

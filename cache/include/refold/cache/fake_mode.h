@@ -4,9 +4,11 @@
 #include <initializer_list>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "refold/cache/dispatch_cache.h"
+#include "refold/cache/kept_span.h"
 #include "refold/cache/subgraph.h"
 #include "refold/core/context.h"
 #include "refold/core/location.h"
@@ -18,12 +20,13 @@ namespace detail {
 class Dispatcher;
 }  // namespace detail
 
-/// What a call returned and did. It views its mode's buffers, so it lasts until the next call.
+/// What a call returned and did. A mode hands out a reference to its own, which its next call
+/// overwrites. A copy owns its lists, and keeps them.
 struct CallResult {
   /// Tensors and scalars, with returned lists flattened. A view has its argument's storage.
-  std::span<const Argument> values;
+  detail::KeptSpan<Argument> values{};
   /// The storages of the arguments that were written.
-  std::span<const StorageId> written;
+  detail::KeptSpan<StorageId> written{};
   Effects effects = Effects::none;
   /// An argument's own metadata changed, as in `t_`: it is now that of the result with its storage.
   bool changed_metadata = false;
@@ -96,12 +99,16 @@ class FakeMode {
   /// What diagnostics attribute calls to. Set it with a `LocationScope`.
   const Location& location() const { return *location_; }
 
+  /// Internal. Expires when the mode is destroyed.
+  std::weak_ptr<const void> lifetime() const { return lifetime_; }
+
  private:
   friend class LocationScope;
 
   ShapeEnv shapes_;
   const Location* location_;
   std::unique_ptr<detail::Dispatcher> dispatcher_;
+  std::shared_ptr<const void> lifetime_;
 };
 
 /// Sets a mode's settings until the end of the scope.
@@ -121,7 +128,7 @@ class SettingsScope {
   SettingsId outer_;
 };
 
-/// Labels a mode's calls until the end of the scope. The text must last as long.
+/// Labels a mode's calls until the end of the scope. It copies the text.
 ///
 ///     LocationScope line(mode, {.source = "model.py:41"});
 class LocationScope {
@@ -132,12 +139,14 @@ class LocationScope {
   LocationScope(const LocationScope&) = delete;
   LocationScope& operator=(const LocationScope&) = delete;
 
-  /// Moves on to `location`, which is not copied. Null goes back to the scope's own.
+  /// Moves on to `location`, which is not copied and must last. Null goes back to the scope's own.
   void point_to(const Location* location) { mode_.location_ = location ? location : &own_; }
 
  private:
   FakeMode& mode_;
   const Location* outer_;
+  // What the fields of `own_` that were given point to.
+  std::string text_;
   Location own_;
 };
 

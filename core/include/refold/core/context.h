@@ -49,10 +49,13 @@ class Context {
 
   /// An operator for a name that is not registered: it has no rule, and `Effects::unknown`. Its
   /// parameters are `argument_names` (empty for one given by position), so that calls which name
-  /// different arguments have different operators.
-  OpId unknown_operator(std::string_view name, std::span<const std::string_view> argument_names);
-  /// Promises that the unknown operator of that name has no effects and returns fresh tensors.
-  /// It may come before or after `unknown_operator`, and does nothing to a registered operator.
+  /// different arguments have different operators. With `is_pure` it is another operator, of which
+  /// the caller makes the promise of `declare_pure` for its own program alone.
+  OpId unknown_operator(std::string_view name, std::span<const std::string_view> argument_names,
+                        bool is_pure = false);
+  /// Promises, for every program of this context, that the unknown operator of that name has no
+  /// effects and returns fresh tensors. It may come before or after `unknown_operator`, and does
+  /// nothing to a registered operator.
   void declare_pure(std::string_view name);
 
   /// The bytes held by the intern tables.

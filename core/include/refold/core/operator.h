@@ -87,6 +87,8 @@ enum class HigherOrder : uint8_t {
 
 namespace detail {
 struct RuleEntry;
+/// One spelling for `ns::op`, `ns.op`, `ns.op.default` and `torch.ops.ns.op`.
+std::string plain_operator_name(std::string_view name);
 }  // namespace detail
 
 /// Immutable once registered, and then alive until the process ends. One that a `Context` declared

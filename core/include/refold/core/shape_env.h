@@ -25,7 +25,7 @@ class Solver;
 /// What is declared about a symbol. The limits of `int64_t` stand for "unbounded".
 struct SymbolSpec {
   /// The value in the example input. Without one, the symbol depends on data.
-  std::optional<int64_t> hint;
+  std::optional<int64_t> hint{};
   int64_t min = 0;
   int64_t max = std::numeric_limits<int64_t>::max();
 };

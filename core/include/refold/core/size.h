@@ -12,12 +12,14 @@ namespace refold {
 class ShapeEnv;
 
 /// An integer, or an expression together with its `ShapeEnv`, which must outlive it.
-/// `ShapeEnv::size` makes one from a `SymInt`.
+/// `ShapeEnv::size` makes one from a `SymInt`. A rule's parameter has its argument's origin, in the
+/// upper half of the value; what is computed from it has none.
 class Size {
  public:
   constexpr Size(int64_t value = 0) : value_(value) {}
-  constexpr Size(ExprId expr, ShapeEnv& shapes)
-      : value_(static_cast<uint32_t>(expr)), shapes_(&shapes) {}
+  constexpr Size(ExprId expr, ShapeEnv& shapes, Origin origin = Origin::none)
+      : value_(static_cast<int64_t>(origin) << 32 | static_cast<uint32_t>(expr)),
+        shapes_(&shapes) {}
 
   constexpr bool is_symbolic() const { return shapes_ != nullptr; }
   /// Only for a value that is not symbolic.
@@ -25,10 +27,15 @@ class Size {
   /// Only for a symbolic value.
   constexpr ExprId expr() const { return static_cast<ExprId>(value_); }
   constexpr ShapeEnv* shapes() const { return shapes_; }
-  constexpr SymInt sym_int() const { return is_symbolic() ? SymInt(expr()) : SymInt(value_); }
+  constexpr SymInt sym_int() const {
+    return is_symbolic() ? SymInt(expr(), static_cast<Origin>(value_ >> 32)) : SymInt(value_);
+  }
 
   /// True if both are the same integer or the same expression. Asks nothing and builds nothing.
-  constexpr bool is(Size other) const { return value_ == other.value_ && shapes_ == other.shapes_; }
+  constexpr bool is(Size other) const {
+    return shapes_ == other.shapes_ &&
+           (is_symbolic() ? expr() == other.expr() : value_ == other.value_);
+  }
 
  private:
   int64_t value_;

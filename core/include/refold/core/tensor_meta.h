@@ -21,15 +21,15 @@ enum class StorageId : uint64_t {};
 /// The spans do not own their sizes; those of interned metadata live as long as the `Context`.
 struct TensorMeta {
   DType dtype = DType::float32;
-  Device device;
+  Device device{};
   Layout layout = Layout::strided;
   bool requires_grad = false;
   bool conjugate = false;
   bool negative = false;
   bool inference = false;
-  std::span<const SymInt> sizes;
-  std::span<const SymInt> strides;
-  SymInt offset;
+  std::span<const SymInt> sizes{};
+  std::span<const SymInt> strides{};
+  SymInt offset{};
 };
 
 /// A tensor without data: a plain value, valid as long as its `FakeMode`.

@@ -25,15 +25,15 @@ struct FoldOptions {
   uint32_t max_depth = 3;
   /// Called now and then with the name of a step and how much of it is done, from 0 to 1. An
   /// exception from it cancels the work.
-  std::function<void(std::string_view step, double done)> progress;
+  std::function<void(std::string_view step, double done)> progress{};
   /// For a builder: why the node with this tag has unknown effects, to follow its operator's name
   /// in a `Refusal`, such as `is not a function of PyTorch`.
-  std::function<std::string(Tag node)> why_unknown;
+  std::function<std::string(Tag node)> why_unknown{};
   /// For a builder whose calls are differentiated as a whole. Given the tags of one copy's operands
   /// and results, it returns the position of a result that the call must not have, if there is one.
   using Tags = std::vector<Tag>;
   std::function<std::optional<size_t>(const Tags& operands, const Tags& results)>
-      find_partial_gradient;
+      find_partial_gradient{};
   /// Make an operand of a number that differs between copies; see docs/folding.md. `inline_calls`
   /// does not undo this. A builder ignores it.
   bool lift_numbers = false;
@@ -79,6 +79,13 @@ struct Segment {
   std::string module, first_name;
 };
 
+/// One of a list of repeated modules, in the positions of `BodyCall::first_node`.
+struct Layer {
+  uint64_t first_node = 0;
+  uint64_t node_count = 0;
+  std::string module;
+};
+
 /// The answer. It owns its text, and outlives the program.
 struct Analysis {
   /// The nodes to compile before and after: those of the root, of each distinct `invoke_subgraph`
@@ -98,6 +105,10 @@ struct Analysis {
   /// and those whose schema was supplied. Sharing is sound only if that was true.
   std::vector<std::string> declared_pure;
   std::vector<std::string> trusted_schemas;
+  /// In the order of their lists.
+  std::vector<Design> designs{};
+  /// In order, and disjoint. Empty if the nodes have no module names.
+  std::vector<Layer> layers{};
 };
 
 /// The analysis of `fold(program, options)`.

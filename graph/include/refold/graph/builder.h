@@ -45,31 +45,31 @@ class GraphBuilder {
     /// `FakeTensor{meta, base.storage}`. Or a scalar, symbolic or not. Or, for anything else, none
     /// or bytes that describe it. Only tensors and integers enter a region, and only tensors leave
     /// it.
-    Argument value;
+    Argument value{};
     Tag tag = no_tag;
     /// A label, which need not be unique.
-    std::string_view name;
+    std::string_view name{};
   };
 
   /// A call of one of the front end's operators.
   struct NewNode {
     /// Any text. Equal names are one operator, and the registry is not consulted.
-    std::string_view op;
+    std::string_view op{};
     /// Values and `constant`s. `Operand::list(n)` groups the next n, which are not lists.
-    std::span<const Operand> operands;
+    std::span<const Operand> operands{};
     /// None, or one for each argument, empty for one given by position. They are compared.
-    std::span<const std::string_view> argument_names;
-    std::span<const NewValue> results;
+    std::span<const std::string_view> argument_names{};
+    std::span<const NewValue> results{};
     /// The tensors whose storage it writes to.
-    std::span<const ValueId> writes;
+    std::span<const ValueId> writes{};
     /// `unknown` keeps the node out of every region. Scopes nest, and a region holds one whole, or
     /// lies inside it or outside it. Copies in scopes that were opened differently stay apart.
     Effects effects = Effects::none;
     /// It changes the sizes or strides of its first argument in place.
     bool changes_metadata = false;
     Tag tag = no_tag;
-    std::string_view name;
-    Location location;
+    std::string_view name{};
+    Location location{};
   };
 
   /// Each node runs under the settings that `mode` has when it is added. The mode must outlive the

@@ -25,7 +25,7 @@ enum class FileFormat : uint8_t {
 /// How to read a file.
 struct LoadOptions {
   /// Which model of an archive to read. If it is empty and there are several, the error lists them.
-  std::string model;
+  std::string model{};
 };
 
 /// Reads and verifies the program at `path`, whose content decides its format, and creates its
@@ -44,7 +44,7 @@ Program read_program(std::string_view contents, FakeMode& mode,
 struct SaveOptions {
   /// By default the extension decides: `.pt2`, `.json`, and `.txt` or `.refold` for the text form.
   /// With any other, it is the format that the program was read from.
-  std::optional<FileFormat> format;
+  std::optional<FileFormat> format{};
   /// Called once the file is complete under a temporary name. If it throws, nothing is written.
   std::function<void()> before_commit = nullptr;
 };

@@ -90,7 +90,7 @@ struct Node {
 /// The side data of a node or value. The name is owned by the `Program`.
 struct Label {
   /// Unique among a graph's values. Empty for a result that is absent or that nobody named.
-  std::string_view name;
+  std::string_view name{};
   Tag tag = no_tag;
 };
 
@@ -100,10 +100,10 @@ class Graph {
   /// What to append. Results are added after it, with `add_result`.
   struct NewNode {
     OpId op = nullptr;
-    std::span<const Operand> operands;
-    Label label;
+    std::span<const Operand> operands{};
+    Label label{};
     const Location* location = nullptr;
-    std::optional<SettingsId> settings;
+    std::optional<SettingsId> settings{};
     ConstantId annotation{};
     const detail::Observation* observation = nullptr;
   };
@@ -118,10 +118,13 @@ class Graph {
   /// See `recorded`. `argument` is a tensor or a scalar.
   void record(ValueId value, const Argument& argument);
   void set_name(std::string_view name) { name_ = name; }
+  void set_function(std::string_view function) { function_ = function; }
   void reserve(size_t nodes, size_t values, size_t operands);
 
   /// A label, such as `subgraph_0`, that is owned by the `Program`. Equal names prove nothing.
   std::string_view name() const { return name_; }
+  /// For a body from a `SubgraphTable`, the name of the region that it was traced for. A label too.
+  std::string_view function() const { return function_; }
   std::span<const ValueId> inputs() const { return inputs_; }
   std::span<const Operand> outputs() const { return outputs_; }
   std::span<const Node> nodes() const { return nodes_; }
@@ -145,6 +148,7 @@ class Graph {
   ValueId add_value(Label label, NodeId producer);
 
   std::string_view name_;
+  std::string_view function_;
   std::vector<Node> nodes_;
   std::vector<Operand> operands_;
   std::vector<ValueId> inputs_;

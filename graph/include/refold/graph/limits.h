@@ -1,5 +1,5 @@
 // The most that the readers accept. Past a limit they throw a `LimitError` that names it.
-// docs/limits.md also lists those of other layers: `Program::max_nesting`, `Context::max_rank` and
+// docs/formats.md also lists those of other layers: `Program::max_nesting`, `Context::max_rank` and
 // the size of an expression.
 #pragma once
 

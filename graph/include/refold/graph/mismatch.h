@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -65,6 +66,12 @@ struct Variant {
   std::vector<std::string> copies;
 };
 
+/// One node of each of two copies. A side is empty where only the other has a node.
+struct ComparedLine {
+  std::string left, right;
+  bool differs = false;
+};
+
 /// One cause that keeps copies apart which are otherwise equal, however many copies it affects.
 struct NearMiss {
   /// The first two variants, side by side.
@@ -75,8 +82,28 @@ struct NearMiss {
   uint64_t cost = 0;
   /// Such as `model.layers.17 differs from model.layers.0`.
   std::string summary;
-  /// A sentence on what the user could change.
+  /// What the user could change, or that there is nothing to do.
   std::string advice;
+  /// What else differs in the very same copies.
+  std::vector<Mismatch> others{};
+  /// The copies that differ only because of what they get from these.
+  std::vector<std::string> spreads_to{};
+  /// The nodes around the mismatch.
+  std::vector<ComparedLine> lines{};
+  /// The position of `mismatch.right` among the nodes of the root, if it is one of them.
+  std::optional<uint32_t> position{};
+  /// About how much compile time `cost` is. Zero unless a compile was timed.
+  double seconds = 0;
+};
+
+/// How the layers of one list are meant to differ, as stages of other widths do. It needs no fix.
+struct Design {
+  /// Such as `stages.*.layers.*: 4 stages of different shapes`.
+  std::string summary;
+  /// A label for each layer, as in `Variant`.
+  std::vector<std::string> copies;
+  /// About how many nodes are compiled for the kinds of layer after the first.
+  uint64_t cost = 0;
 };
 
 /// Why a node of a repeat must stay in the caller.
@@ -133,8 +160,10 @@ struct Refusal {
   uint64_t cost = 0;
   /// Such as `aten.add_.Tensor writes to a tensor from outside the region`.
   std::string summary;
-  /// A sentence on what the user could change.
+  /// These three are as in `NearMiss`.
   std::string advice;
+  std::optional<uint32_t> position{};
+  double seconds = 0;
 };
 
 /// Joins labels, with runs of numbers shortened: `model.layers.0-16, 18-79`. Empty and repeated

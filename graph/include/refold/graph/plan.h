@@ -2,6 +2,7 @@
 // nothing. Internal.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -64,7 +65,7 @@ struct PlannedGraph {
 
 /// A stretch of the root between calls, for a target that compiles those too.
 struct Piece {
-  /// Its `run` is set, and it has no calls.
+  /// Its `run` is set, it has no calls, and its name says which modules it holds.
   PlannedGraph graph;
   /// It is not worth compiling, so the driver runs its nodes itself.
   bool runs_in_driver = false;
@@ -79,6 +80,9 @@ struct Plan {
   std::string obstacle;
   std::vector<NearMiss> mismatches;
   std::vector<Refusal> refusals;
+  std::vector<Design> designs;
+  /// Of the source's graphs, in the positions of their own nodes.
+  std::map<GraphId, std::vector<Layer>> layers;
 
   const PlannedGraph& root() const { return graphs.back(); }
 };
@@ -95,5 +99,11 @@ struct Applied : Folded {
 
 /// `plan` must have been made for `program`, which stays as it was.
 Applied apply(const Program& program, const Plan& plan);
+
+/// The analysis of a graph that was not planned, from the module of each of its nodes.
+Analysis unplanned(std::span<const std::string_view> modules);
+
+/// The line that ends a graph on the `hierarchical_compile` channel.
+std::string summary_line(const Analysis& analysis);
 
 }  // namespace refold::detail

@@ -20,7 +20,8 @@ struct ProgramSource;
 
 /// A cheap handle. Copies share one store, to which graphs and text are only ever added, and each
 /// has its own root; so a rewrite is a copy with a new root, and leaves the original as it was.
-/// The symbols and tensors in a program belong to its `FakeMode`, which must outlive it.
+/// The symbols and tensors in a program belong to its `FakeMode`. Once that is destroyed, any use
+/// of the program's graphs or mode throws `UsageError`.
 class Program {
  public:
   /// The root is an empty graph, and the settings are the mode's.

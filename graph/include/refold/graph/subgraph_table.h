@@ -33,6 +33,9 @@ class SubgraphTable {
   GraphId install(std::string_view function, Graph body, std::span<const Argument> inputs,
                   SettingsId settings);
 
+  /// Counts and logs one more call by `function` of a body that `install` has returned.
+  void note_reuse(std::string_view function, GraphId body);
+
   /// How many distinct bodies there are, and how many of them `function` has.
   size_t size() const;
   size_t size(std::string_view function) const;

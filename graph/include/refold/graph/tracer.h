@@ -70,6 +70,15 @@ struct TracedKeyword {
   TracedArgument value;
 };
 
+/// A region that a tracer has traced, and can call again.
+class TracedRegion {
+ private:
+  friend class detail::Trace;
+  explicit TracedRegion(uint64_t serial) : serial_(serial) {}
+
+  uint64_t serial_;
+};
+
 /// Each call runs on the mode, under its current settings and location, and becomes a node.
 /// A call or region that throws leaves the trace as it was.
 class Tracer {
@@ -79,7 +88,7 @@ class Tracer {
   /// Makes a body's calls, given its inputs, and returns its results.
   using BodyFunction = std::function<std::vector<Value>(std::span<const Value>)>;
 
-  /// The mode must outlive the tracer and its program.
+  /// Once the mode is destroyed, tracing and the program throw `UsageError`.
   explicit Tracer(FakeMode& mode);
   ~Tracer();
 
@@ -123,6 +132,17 @@ class Tracer {
     }
   }
 
+  /// The region that ended last. Throws `UsageError` if there is none.
+  TracedRegion last_region() const;
+  /// Records one more call of the region's body, without its callback, so that N equal layers cost
+  /// one trace. The caller promises that the callback would make the same calls. What the body
+  /// captured is passed again, so whatever differs between layers must be an operand. Throws
+  /// `UsageError`, with the difference, unless the settings and the operands' metadata, scalar
+  /// values and aliasing are as they were.
+  std::vector<Value> repeat(const TracedRegion& region, const std::vector<Value>& operands);
+  /// Whether `repeat` would take these operands.
+  bool can_repeat(const TracedRegion& region, const std::vector<Value>& operands) const;
+
   /// Traces both branches and records one `cond`. Values that either captures become operands.
   std::vector<Value> cond(const Value& predicate, const std::vector<Value>& operands,
                           const BodyFunction& if_true, const BodyFunction& if_false);
@@ -138,6 +158,12 @@ class Tracer {
   std::vector<Argument> inputs() const;
   /// The tensor or scalar, after any change of its metadata in place.
   Argument current(const Value& value) const;
+  /// False if the tensor's strides follow from a guess at which kernel will run. The program is
+  /// then right under either layout only if the front end reads no stride of it, and records
+  /// `contiguous` even where that seems to do nothing.
+  bool has_known_layout(const Value& value) const;
+  /// For a result of a kernel that the front end knows to be another than the rule assumes.
+  void doubt_layout(const Value& value);
   /// Every value of every graph, as it was made. A value's tag is its position here, so this also
   /// describes the values of a program that was folded or inlined.
   std::span<const Argument> values() const;

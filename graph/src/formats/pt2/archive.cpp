@@ -1,6 +1,6 @@
 #include "formats/pt2/archive.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <simdjson.h>
 #include <sys/mman.h>
 #include <zip.h>

@@ -1,6 +1,6 @@
 #include "formats/pt2/json.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>

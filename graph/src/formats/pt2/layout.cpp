@@ -3,7 +3,7 @@
 // at any depth, and is written back in the shape that PyTorch gave it.
 #include "formats/pt2/layout.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>

@@ -1,6 +1,6 @@
 #include "formats/pt2/metadata.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

@@ -3,7 +3,7 @@
 // Recorded results are read at once only where no rule will apply, and otherwise when a rule has
 // declined. The names and identifiers of bodies are not trusted: two copies become one graph only
 // if they also read the same.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <xxhash.h>
 
 #include <algorithm>

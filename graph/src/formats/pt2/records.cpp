@@ -1,6 +1,6 @@
 #include "formats/pt2/records.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "formats/reading.h"
 

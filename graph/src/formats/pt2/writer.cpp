@@ -5,7 +5,7 @@
 // two parents. So each body gets a name of its own under each parent, which is also its identifier.
 // Two files may be traced in one module, so that name ends in a hash of the whole file: a hash of
 // the body alone would give it two parents again.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <xxhash.h>
 
 #include <map>

@@ -1,7 +1,7 @@
 // Each literal's reader, followed by its writer.
 #include "formats/text/literals.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

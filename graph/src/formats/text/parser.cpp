@@ -2,7 +2,7 @@
 //
 // Whatever a statement mentions is defined above it, so there is one pass and no cycle. The words
 // that start statements are not reserved: a word followed by `=`, `,` or `:` names a result.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <tsl/robin_map.h>
 
 #include <map>

@@ -1,5 +1,5 @@
 // Prints the text form: declarations, then each body before its callers, then the root.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <tsl/robin_map.h>
 #include <tsl/robin_set.h>
 

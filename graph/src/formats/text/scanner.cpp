@@ -1,7 +1,7 @@
 // Reads words, strings and numbers.
 #include "formats/text/scanner.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>

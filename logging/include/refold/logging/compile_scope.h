@@ -18,8 +18,8 @@ namespace refold {
 
 /// A function of the user's program, and a line in it.
 struct StackFrame {
-  std::string name;  ///< Qualified, such as `Model.forward`.
-  std::string file;
+  std::string name{};  ///< Qualified, such as `Model.forward`.
+  std::string file{};
   int line = 0;
 };
 
