@@ -6,6 +6,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "compiling/bindings.h"
 #include "fx_bindings.h"
 #include "refold/logging/atomic_file.h"
 #include "refold/logging/sink.h"
@@ -88,4 +89,7 @@ NB_MODULE(_core, module) {
   refold::python::bind_fx_program(module);
   refold::python::bind_plans(module);
   refold::python::bind_tracing(module);
+  refold::python::bind_function_cache(module);
+  refold::python::bind_snapshot(module);
+  refold::python::bind_telemetry(module);
 }

@@ -41,6 +41,7 @@ void bind_recorder(nb::module_& module) {
       .def("add_tensor_input", &Recorder::add_tensor_input, "name"_a, "tensor"_a.none(), "meta"_a,
            "storage_key"_a)
       .def("facts", &Recorder::facts)
+      .def("tensors", &Recorder::tensors)
       .def("watch", &Recorder::watch)
       .def("add_symbol", &Recorder::add_symbol, "name"_a, "hint"_a.none(), "min"_a, "max"_a,
            "is_float"_a)
@@ -68,6 +69,11 @@ void bind_tracing(nb::module_& module) {
   const nb::class_<Value> recorded(module, "Recorded");
   nb::class_<TraceStore>(module, "TraceStore")
       .def("spell_meta", &TraceStore::spell_meta)
+      .def("cache_counts",
+           [](TraceStore& store) {
+             const CacheStats counts = store.mode.cache().stats();
+             return nb::make_tuple(counts.hits, counts.misses, counts.bypasses());
+           })
       .def("symbols", &TraceStore::symbols)
       .def("guards", &TraceStore::guards);
   nb::class_<TracedValue>(module, "TracedValue")

@@ -1,6 +1,5 @@
 #include "python_stacks.h"
 
-#include <frameobject.h>
 #include <nanobind/stl/string.h>
 
 namespace refold::python {
@@ -13,7 +12,7 @@ const PythonStacks::Stack& PythonStacks::current(nb::handle host) {
   frames_.clear();
   bool has_source = false;
   nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (frame.is_valid() && !frame.is(outermost_)) {
+  while (frame.is_valid() && !frame.is_none() && !frame.is(outermost_)) {
     auto* const running = reinterpret_cast<PyFrameObject*>(frame.ptr());
     const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(running)));
     auto known = codes_.find(code.ptr());
@@ -26,7 +25,7 @@ const PythonStacks::Stack& PythonStacks::current(nb::handle host) {
       frames_.emplace_back(code.ptr(), PyFrame_GetLineNumber(running));
       has_source = has_source || (kind & is_users) != 0;
     }
-    frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(running)));
+    frame = frame.attr(caller_attribute_);
   }
   if (const auto found = stacks_.find(frames_); found != stacks_.end()) return found->second;
 

@@ -43,6 +43,8 @@ class PythonStacks {
   };
 
   nb::object outermost_;
+  // The stable ABI has no function that gives a frame's caller.
+  nb::object caller_attribute_ = nb::steal(PyUnicode_InternFromString("f_back"));
   std::unordered_map<PyObject*, Code> codes_;
   std::map<Frames, Stack> stacks_;
   Frames frames_;

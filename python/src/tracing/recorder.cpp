@@ -2,7 +2,7 @@
 // they are, and nothing has to be put into the module.
 #include "recorder.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -44,7 +44,7 @@ OpId matching_rule(const Schema& schema) {
 // The object that was passed for a parameter, or null.
 nb::handle passed(const TorchOperator& op, size_t position, const nb::tuple& args,
                   nb::handle kwargs) {
-  if (position < args.size()) return PyTuple_GET_ITEM(args.ptr(), position);
+  if (position < args.size()) return PyTuple_GetItem(args.ptr(), position);
   if (kwargs.is_none()) return {};
   return PyDict_GetItem(kwargs.ptr(), op.parameter_names[position].ptr());
 }
@@ -293,15 +293,16 @@ Value Recorder::value_of(nb::handle object) {
   if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
     return binding(object).value;
   }
-  if (std::string_view(Py_TYPE(object.ptr())->tp_name).starts_with("Sym")) {
+  const nb::str type_name(object.type().attr("__name__"));
+  if (std::string_view(type_name.c_str()).starts_with("Sym")) {
     const auto number = node_numbers_.find(nb::getattr(object, "node", nb::none()).ptr());
     if (number != node_numbers_.end()) return materialise(scalars_[number->second].value);
   } else if (const std::optional<Argument> constant = store_->constants.argument(object);
              constant && constant->kind() < ArgumentKind::list) {
     return Value::of(*constant);
   }
-  cannot_follow(fmt::format("the value {}, of type {}", nb::repr(object).c_str(),
-                            Py_TYPE(object.ptr())->tp_name));
+  cannot_follow(
+      fmt::format("the value {}, of type {}", nb::repr(object).c_str(), type_name.c_str()));
 }
 
 Recorder::Binding& Recorder::binding(nb::handle tensor) {
@@ -421,6 +422,12 @@ nb::object Recorder::add_tensor_input(const std::string& name, nb::handle tensor
   }
   read_input_sizes(value);
   return new_tensor(value);
+}
+
+nb::list Recorder::tensors() const {
+  nb::list all;
+  for (const auto& [address, bound] : bindings_) all.append(bound.tensor);
+  return all;
 }
 
 nb::tuple Recorder::facts(nb::handle tensor) {

@@ -54,6 +54,8 @@ class Recorder {
                               int64_t storage_key);
   /// `(metadata, storage, number of writes to the storage so far)`.
   nb::tuple facts(nb::handle tensor);
+  /// Every tensor that stands for a value, the user's own among them.
+  nb::list tensors() const;
   /// Has `host.after_watched_call` told of each call that takes the tensor.
   void watch(nb::handle tensor) { binding(tensor).is_watched = true; }
 

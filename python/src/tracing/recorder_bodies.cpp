@@ -1,5 +1,5 @@
 // Marked regions, branches and loops. Whatever a body uses from outside becomes an operand.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

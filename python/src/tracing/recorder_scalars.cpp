@@ -1,5 +1,5 @@
 // Symbolic scalars. Arithmetic on them goes through the mode and its cache, and records nothing.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nanobind/stl/string.h>
 
 #include "recorder.h"

@@ -5,6 +5,8 @@
 
 #include <array>
 
+#include "refold/logging/error.h"
+
 namespace refold::python {
 
 TorchConstants::TorchConstants(Context& context)
@@ -31,6 +33,11 @@ std::optional<Argument> TorchConstants::argument(nb::handle value) {
   const std::optional<Argument> named = by_name(value);
   if (named) ids_[value] = static_cast<uint32_t>(context_.intern(*named));
   return named;
+}
+
+Argument TorchConstants::known(nb::handle value) {
+  if (const std::optional<Argument> constant = argument(value)) return *constant;
+  throw FormatError(std::string(nb::repr(value).c_str()) + " is not known to refold");
 }
 
 std::optional<Argument> TorchConstants::by_name(nb::handle value) const {

@@ -19,6 +19,8 @@ class TorchConstants {
 
   /// Empty for what is not a constant, or has no `Argument`. A string views `value`.
   std::optional<Argument> argument(nb::handle value);
+  /// The same, with a `FormatError` in place of nothing.
+  Argument known(nb::handle value);
   /// For any argument that holds no tensor and no symbol.
   nb::object object(const Argument& constant);
 

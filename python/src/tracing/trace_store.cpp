@@ -1,6 +1,6 @@
 #include "trace_store.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -34,10 +34,7 @@ nb::tuple TraceStore::spell_meta(uint32_t id) {
 }
 
 Argument TraceStore::parse(nb::handle spelled) {
-  if (!nb::isinstance<nb::str>(spelled)) {
-    if (const std::optional<Argument> constant = constants.argument(spelled)) return *constant;
-    throw FormatError(fmt::format("{} is not known to refold", nb::repr(spelled).c_str()));
-  }
+  if (!nb::isinstance<nb::str>(spelled)) return constants.known(spelled);
   ShapeEnv& shapes = mode.shapes();
   return parse_expression(nb::cast<std::string_view>(spelled), shapes, [&](std::string_view name) {
     const Symbol* const symbol = shapes.find_symbol(name);
