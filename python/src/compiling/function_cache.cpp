@@ -108,7 +108,7 @@ struct Request {
       return Argument(symbol->value);
     });
     if (!parsed.is_symbolic_scalar()) return parsed.boolean();
-    return detail::decide(shapes.condition(parsed.sym_bool()));
+    return refold::decide(shapes.condition(parsed.sym_bool()));
   }
 };
 
