@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from refold import _core, _logging
 from refold._core import Error, FormatError, IoError, LimitError, TraceError, UsageError
 from refold._logging import set_logs
+from refold._recording import record
 from refold._report import Body, Mismatch, Refusal, Report, Side
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "export",
     "fold",
     "inline",
+    "record",
     "set_logs",
 ]
 

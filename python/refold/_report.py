@@ -88,3 +88,7 @@ class Report:
         # A frame keeps the page's style out of the notebook.
         page = html.escape(self._native.html())
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:36em;border:0"></iframe>'
+
+
+class Reports(list[Report]):
+    """Those of one run, in the order in which their graphs were finished."""

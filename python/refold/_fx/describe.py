@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _private
+from refold import _core, _private, _recording
 from refold._core import Effects
 from refold._fx import ambient, arguments, naming
 from refold._fx.behaviours import Behaviours
@@ -62,7 +62,9 @@ class Description:
         self, name: str, target: _core.Target, min_nodes: int, lifts_numbers: bool
     ) -> tuple[_core.Plan, _core.Report]:
         target.obstacle = target.obstacle or self.behaviours.obstacle
-        return self.program.plan(name, target, min_nodes, lifts_numbers)
+        plan, report = self.program.plan(name, target, min_nodes, lifts_numbers)
+        _recording.note_plan(report)
+        return plan, report
 
     def enter(self, state: ambient.Ambient) -> None:
         self.state, self.untold = state, state.untold(self.entry)
