@@ -12,6 +12,12 @@ from refold._core import Error, FormatError, IoError, LimitError, TraceError, Us
 from refold._logging import set_logs
 from refold._recording import record
 from refold._report import Body, Mismatch, Refusal, Report, Side
+from refold._telemetry import (
+    add_metrics_sink,
+    add_user_context_hook,
+    set_trace_directory,
+    user_context,
+)
 
 __all__ = [
     "Body",
@@ -25,14 +31,19 @@ __all__ = [
     "Side",
     "TraceError",
     "UsageError",
+    "add_metrics_sink",
+    "add_user_context_hook",
     "analyze",
     "backend",
+    "compile",
     "decompose",
     "export",
     "fold",
     "inline",
     "record",
     "set_logs",
+    "set_trace_directory",
+    "user_context",
 ]
 
 _Program = TypeVar("_Program")
@@ -138,6 +149,32 @@ def backend(
     return Backend(
         inner, min_nodes, _names(pure), isinstance(inner, str) if split is None else split
     )
+
+
+def compile(
+    model: Any,
+    *,
+    inner: str | Callable[..., Any] = "inductor",
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    repeats_only: bool = False,
+    recompile_limit: int = 8,
+    job_id: str | None = None,
+) -> Any:
+    """Compiles a module, a function or an `ExportedProgram` in about the time of one layer.
+
+    Its Python runs once for each compile, and globals and the insides of other objects are read
+    then. What refold cannot trace goes to `torch.compile` with a warning, or is a `TraceError` with
+    `fullgraph`. `repeats_only` leaves eager what does not repeat. See docs/compile.md.
+    """
+    from refold._compile import function, module
+
+    chosen = function.Options(
+        inner, mode, options, dynamic, fullgraph, repeats_only, recompile_limit, job_id
+    )
+    return module.wrap(model, chosen)
 
 
 def _names(operators: Iterable[str]) -> list[str]:

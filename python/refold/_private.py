@@ -135,6 +135,17 @@ NAMES = {
     "DerivedDim": "torch.export.dynamic_shapes:_DerivedDim",
     "DimHint": "torch.export.dynamic_shapes:_DimHint",
     "IntWrapper": "torch.export.dynamic_shapes:_IntWrapper",
+    # For `compile`.
+    "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "compile_lock": "torch._dynamo.convert_frame:compile_lock",
+    "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
+    "DeviceContext": "torch.utils._device:DeviceContext",
+    "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "is_function_mode_on": "torch._C:_is_torch_function_mode_enabled",
+    "is_jit_tracing": "torch._C:_is_tracing",
+    "find_and_load": "importlib._bootstrap:_find_and_load",
 }
 
 # The global that each of these returns.
@@ -285,6 +296,12 @@ def buffers(module: Any) -> dict[str, Any]:
 
 def unsaved_buffers(module: Any) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def global_hooks() -> dict[str, dict]:
+    """The tables of the hooks that every module runs."""
+    names = vars(torch.nn.modules.module)
+    return {k: v for k, v in names.items() if k.startswith("_global_") and isinstance(v, dict)}
 
 
 def version(tensor: Any) -> int:

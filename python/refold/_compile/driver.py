@@ -50,14 +50,17 @@ def separated(results: Any, positions: list[int], *operands: Any) -> list[Any]:
     return results
 
 
-def compile_functions(described: Description, plan: _core.Plan, inner: Inner) -> Any:
-    return _Driver(described, inner).build(plan).forward
+def compile_functions(
+    described: Description, plan: _core.Plan, inner: Inner, rest: Inner | None = None
+) -> Any:
+    """`rest` takes the place of `inner` for what does not repeat."""
+    return _Driver(described, inner, rest or inner).build(plan).forward
 
 
 class _Driver:
-    def __init__(self, described: Description, inner: Inner) -> None:
-        self._source, self._inner = described.root, inner
-        self._copier = Copier(self._source, ("example_value", "grapharg"))
+    def __init__(self, described: Description, inner: Inner, rest: Inner) -> None:
+        self._source, self._inner, self._rest = described.root, inner, rest
+        self._copier = Copier(self._source, ("example_value", "val", "grapharg"))
         self._symbols = Symbols(self._source)
         self._input_storages = self._source.storages(self._source.inputs)
         self._sizes: dict[sympy.Symbol, fx.Node] = {}
@@ -72,6 +75,7 @@ class _Driver:
             _require_plain(value.node, value.example)
         copier.copy_inputs()
         bodies = [Body(source, planned) for planned in graphs[:-1]]
+        self._repeated = set(bodies)
         steps: list[tuple[Any, Body | None, list[float]]] = [
             (call, bodies[call.body], call.numbers) for call in graphs[-1].calls
         ]
@@ -148,7 +152,8 @@ class _Driver:
     def _function(self, body: Body, operands: Operands, results: list[int]) -> Function:
         """One whose guards hold for this call. They are installed, so they hold for later ones."""
         examples = [self._source.values[number].example for number in results]
-        key = (body.structure, operands.key, self._inner.conditions)
+        inner = self._inner if body in self._repeated else self._rest
+        key = (body.structure, operands.key, inner.conditions)
         variants = self._local.setdefault(key, []) if body.is_local else TABLE.variants(key)
         sizes = [self._symbols.source(symbol)[2] for symbol in operands.symbols]
 
@@ -160,7 +165,7 @@ class _Driver:
         hints = list(map(hint, sizes))
         function = next((it for it in variants if holds(it, hints)), None)
         if function is None:
-            function = compile_body(body, operands, sizes, examples, self._inner)
+            function = compile_body(body, operands, sizes, examples, inner)
             self._compiled += 1
             variants.append(function)
         if not holds(function, sizes):

@@ -149,3 +149,25 @@ def fully_seen() -> frozenset[Any]:
             _private.load_decompositions,
         ]
     )
+
+
+def kernel_flags() -> dict[str, Any]:
+    """The process's switches that choose among kernels, or change what they compute."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return {
+        "attention kernels": (
+            cuda.flash_sdp_enabled(),
+            cuda.mem_efficient_sdp_enabled(),
+            cuda.math_sdp_enabled(),
+            cuda.cudnn_sdp_enabled(),
+        ),
+        "attention order": _private.attention_order(),
+        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "float32 precision": (
+            cuda.matmul.fp32_precision,
+            torch.backends.mkldnn.matmul.fp32_precision,
+        ),
+        "cuDNN": cudnn.enabled,
+        "oneDNN": torch.backends.mkldnn.enabled,
+        "threads": torch.get_num_threads(),
+    }

@@ -9,7 +9,8 @@ from torch.export import ExportedProgram
 
 from refold import _private
 from refold._trace import stacks
-from refold._trace.module_state import MISSING, ModuleState, is_same
+from refold._trace.containers import is_same
+from refold._trace.module_state import MISSING, ModuleState, modules_in
 from refold._trace.outer_state import PythonGenerators
 from refold._trace.session import state_error
 
@@ -46,9 +47,11 @@ def _require_stateless(state: ModuleState, program: ExportedProgram) -> None:
 def export_with_pytorch(
     module: torch.nn.Module, args: tuple, kwargs: dict, dynamic_shapes: Any
 ) -> ExportedProgram:
-    state, generators = ModuleState(module, _source, hides=False), PythonGenerators()
+    state, generators = ModuleState(modules_in(module), _source, hides=False), PythonGenerators()
     plain = [
-        t for t, _ in state.tensors.values() if type(t) is torch.Tensor and not t.is_inference()
+        t
+        for t, _ in state.held.tensors.values()
+        if type(t) is torch.Tensor and not t.is_inference()
     ]
     saved = [(tensor, _private.version(tensor), tensor.detach().clone()) for tensor in plain]
     examples = _private.pytree.tree_map_only(torch.Tensor, _own_object, (args, kwargs))

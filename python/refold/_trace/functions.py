@@ -223,7 +223,8 @@ def operator_handler(session: "Session", op: Any) -> Handler | None:
     if op is aten.item.default or torch.Tag.data_dependent_output in op.tags:
         return session.constants.reading(record)
     names = [parameter.name for parameter in _private.schema(op).arguments]
-    if op.namespace == "aten" and names and names[-1] in ("cudnn_enable", "cudnn_enabled"):
+    takes_cudnn = op.namespace == "aten" and names[-1:] in (["cudnn_enable"], ["cudnn_enabled"])
+    if takes_cudnn and session.is_export:
         # An export is made with cuDNN off, so that it lowers alike on every machine.
         usual = [parameter.default_value for parameter in _private.schema(op).arguments][:-1]
         return lambda op, args, kwargs: record(

@@ -18,7 +18,6 @@ from refold._trace.unbacked import bind_new_symbols
 Value = _core.TracedValue
 higher_order = torch.ops.higher_order
 
-_CASTS = frozenset((aten.to.dtype, aten.to.device, aten.to.dtype_layout))
 _READERS = (aten.sym_size.int, aten.sym_stride.int, aten.sym_storage_offset.default)
 _DROPPED_IF_UNUSED = frozenset((aten.detach.default, aten.lift_fresh_copy.default))
 
@@ -77,6 +76,9 @@ class Shared:
 
 class GraphBuilder:
     """One FX graph. That of a scope has an `outer` one, whose values it takes as it needs them."""
+
+    # Each follows an assert of its operand's metadata.
+    checked_casts = frozenset((aten.to.dtype, aten.to.device, aten.to.dtype_layout))
 
     def __init__(self, shared: Shared, scope: Scope, outer: "GraphBuilder | None" = None) -> None:
         self.graph = fx.Graph()
@@ -180,7 +182,7 @@ class GraphBuilder:
         if target in _READERS or not (isinstance(target, _private.OpOverload) or target in MARKERS):
             self._nodes[results[0]] = self._add_scalar(target, args, meta)
             return
-        if target in _CASTS:
+        if target in self.checked_casts:
             source = args[0].meta["val"]
             expected = {"dtype": source.dtype, "device": source.device, "layout": source.layout}
             check = _private.assert_metadata

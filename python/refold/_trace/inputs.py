@@ -77,7 +77,7 @@ class Inputs:
         self._names.add(name)
         return name
 
-    def _add_tensor(
+    def add_tensor(
         self, name: str, tensor: torch.Tensor | None, meta: tuple, storage: int
     ) -> torch.Tensor:
         try:
@@ -85,12 +85,12 @@ class Inputs:
         except _core.FormatError as error:
             self._session.cannot_follow(f"{name}: {error}")
 
-    def _add_real(self, kind: InputKind, target: str, tensor: torch.Tensor) -> Input:
+    def add_real(self, kind: InputKind, target: str, tensor: torch.Tensor) -> Input:
         if reason := tensors.why_not_plain(tensor):
             self._session.cannot_follow(f"{target}, which is {reason}")
         stem = _NOT_IN_NAMES.sub("_", target.removeprefix("self_")).lower()
         name = self._unique(_PREFIXES[kind] + stem)
-        self._add_tensor(name, tensor, tensors.meta_of(tensor), _private.storage_id(tensor))
+        self.add_tensor(name, tensor, tensors.meta_of(tensor), _private.storage_id(tensor))
         self._targets[id(tensor)] = target
         self.all.append(Input(kind, name, tensor, target))
         return self.all[-1]
@@ -105,18 +105,18 @@ class Inputs:
                 for name, tensor in table(module).items():
                     if tensor is None:
                         continue
-                    added = self._add_real(kind, f"{path}.{name}" if path else name, tensor)
+                    added = self.add_real(kind, f"{path}.{name}" if path else name, tensor)
                     if kind is InputKind.BUFFER:
                         added.is_persistent = name not in _private.unsaved_buffers(module)
 
     def add_constant(self, tensor: torch.Tensor, is_literal: bool) -> str:
-        target = self._session.state.tensors.get(id(tensor), (None, ""))[1]
+        target = self._session.state.held.tensors.get(id(tensor), (None, ""))[1]
         if not target:
             stem = f"lifted_tensor_{self._literal_count}"
             self._literal_count += 1
             # It belongs to the module that uses it, so that `unflatten` can put it there.
             target = ".".join(filter(None, (self._session.modules.path, stem)))
-        self._add_real(InputKind.CONSTANT_TENSOR, target, tensor).is_literal = is_literal
+        self.add_real(InputKind.CONSTANT_TENSOR, target, tensor).is_literal = is_literal
         return target
 
     def add_arguments(
@@ -140,7 +140,7 @@ class Inputs:
             if reason := tensors.why_not_plain(leaf):
                 self._session.cannot_follow(f"the argument {place}, which is {reason}")
             meta = self._declare(tensors.meta_of(leaf), spec, place, _source(path))
-            return self._add_tensor(added.name, None, meta, -len(self.all))
+            return self.add_tensor(added.name, None, meta, -len(self.all))
         if type(leaf) not in CONSTANT_TYPES:
             self._session.cannot_follow(f"the argument {place}, of type {type(leaf).__name__}")
         if type(leaf) is int and spec is not None:
@@ -159,7 +159,7 @@ class Inputs:
                 name = self._unique(original.name)
                 self.all.append(Input(InputKind.USER_INPUT, name, original.example))
                 leaves[at], twins[name] = (
-                    self._add_tensor(name, None, meta, -len(self.all)),
+                    self.add_tensor(name, None, meta, -len(self.all)),
                     original.name,
                 )
         return pytree.tree_unflatten(leaves, structure), twins

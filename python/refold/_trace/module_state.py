@@ -8,38 +8,18 @@ such as a list that it appends to, is put back afterwards.
 import collections
 import contextlib
 import functools
-import logging
 import operator
-import sys
 import threading
-import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
 from refold import _private
 from refold._trace import patches
+from refold._trace.containers import PLAIN, Containers, refill
 from refold._trace.patches import MISSING
-
-_PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device))
-_OPAQUE = (
-    nn.Module,
-    type,
-    types.ModuleType,
-    types.FunctionType,
-    types.MethodType,
-    logging.Logger,
-    threading.Thread,
-    threading.Event,
-    threading.Barrier,
-    threading.Condition,
-    threading.Semaphore,
-)
-_MAX_DEPTH = 4
-_MAX_ARRAY_BYTES = 1 << 16
 
 
 class _Thread(threading.local):
@@ -48,25 +28,6 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _states: list["ModuleState"] = []
-
-
-def is_same(a: Any, b: Any) -> bool:
-    """Whether a program that read `a` would do the same with `b`."""
-    if a is b:
-        return True
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, tuple | list | collections.deque):
-        return len(a) == len(b) and all(map(is_same, a, b))
-    if isinstance(a, dict):
-        return list(a) == list(b) and all(map(is_same, a.values(), b.values()))
-    if _is_array(a):
-        return a.shape == b.shape and a.tobytes() == b.tobytes()
-    return (type(a) in _PLAIN or type(a) is set) and repr(a) == repr(b)
-
-
-def _is_array(value: Any) -> bool:
-    return "numpy" in sys.modules and type(value) is sys.modules["numpy"].ndarray
 
 
 @dataclass
@@ -131,31 +92,31 @@ def _assigning(original: Callable[..., Any]) -> Callable[..., Any]:
     return assign
 
 
-def _walk(module: nn.Module, path: str, found: list[tuple[str, nn.Module]]) -> None:
-    found.append((path, module))
+def modules_in(module: nn.Module, path: str = "") -> list[tuple[str, nn.Module]]:
+    """Under each of their names, with `module` first."""
+    found = [(path, module)]
     for name, child in _private.children(module).items():
         if child is not None:
-            _walk(child, f"{path}.{name}" if path else name, found)
+            found += modules_in(child, f"{path}.{name}" if path else name)
+    return found
 
 
 class ModuleState:
     """Without `hides`, assignments are noted and made, and undone at the end."""
 
-    def __init__(self, root: nn.Module, source: Callable[[], str], hides: bool = True) -> None:
-        self.modules: list[tuple[str, nn.Module]] = []
-        _walk(root, "", self.modules)
+    def __init__(
+        self, modules: list[tuple[str, nn.Module]], source: Callable[[], str], hides: bool = True
+    ) -> None:
+        self.modules = modules
         self.paths = {id(module): path for path, module in reversed(self.modules)}
         self.source, self._hides = source, hides
         self.assignments: dict[tuple[int, str], Assignment] = {}
         self.assigned_elsewhere: set[tuple[int, str]] = set()
         self.on_assignment: Callable[[str, Any], None] = lambda name, value: None
-        # Tensors that are neither parameters nor buffers, each with its first name.
-        self.tensors: dict[int, tuple[torch.Tensor, str]] = {}
-        # Those that attributes hold, hooks included.
-        self.functions: set[types.FunctionType] = set()
         self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         self._empty: list[Any] = []
-        self._filled: dict[int, tuple[Any, Any, str]] = {}
+        # What attributes hold, hooks included, but not the weights and children.
+        self.held = Containers()
         self._cleanup = contextlib.ExitStack()
         for path, module in self.modules:
             if self.paths[id(module)] == path:
@@ -166,37 +127,14 @@ class ModuleState:
         self._attributes.append((module, attributes.copy()))
         for name, value in attributes.items():
             kind = type(value)
-            if kind in _PLAIN:
+            if kind in PLAIN:
                 continue
             if (kind is collections.OrderedDict or kind is dict or kind is set) and not value:
                 self._empty.append(value)
             elif name in ("_parameters", "_buffers", "_modules"):
-                self._filled[id(value)] = value, value.copy(), prefix + name
+                self.held.remember_table(value, prefix + name)
             else:
-                self._remember(value, prefix + name, 0)
-
-    def _remember(self, value: Any, name: str, depth: int) -> None:
-        if isinstance(value, torch.Tensor):
-            self.tensors.setdefault(id(value), (value, name if depth == 0 else ""))
-            return
-        if isinstance(value, types.FunctionType):
-            self.functions.add(value)
-        if id(value) in self._filled or depth > _MAX_DEPTH or isinstance(value, _OPAQUE):
-            return
-        if isinstance(value, dict):
-            self._filled[id(value)] = value, dict(value), name
-        elif isinstance(value, list | set | collections.deque):
-            self._filled[id(value)] = value, list(value), name
-        elif _is_array(value) and value.nbytes <= _MAX_ARRAY_BYTES:
-            self._filled[id(value)] = value, value.copy(), name
-            return
-        elif not isinstance(value, tuple):
-            if type(attributes := getattr(value, "__dict__", None)) is dict:
-                self._remember(attributes, name, depth)
-            return
-        for item in value.values() if isinstance(value, dict) else value:
-            if type(item) not in _PLAIN:
-                self._remember(item, name, depth + 1)
+                self.held.remember(value, prefix + name)
 
     def assign(self, module: nn.Module, attribute: str, value: Any) -> bool:
         """False if the assignment is left to the module."""
@@ -219,12 +157,6 @@ class ModuleState:
         assignment.writers.add(assignment.source)
         return self._hides
 
-    def _changed_containers(self) -> Iterator[tuple[Any, Any, str]]:
-        for value, saved, name in self._filled.values():
-            now = value if _is_array(value) else type(saved)(value)
-            if not is_same(now, saved):
-                yield value, saved, name
-
     def _changed_attributes(self) -> Iterator[tuple[nn.Module, str, Any]]:
         """Those that were not set through the module's `__setattr__`, unless it does not hide."""
         for module, saved in self._attributes:
@@ -238,9 +170,7 @@ class ModuleState:
 
     def changed_in_place(self) -> list[str]:
         """The names of what has changed by other means than an assignment."""
-        names = [
-            name for value, _, name in self._changed_containers() if not self._is_others(value)
-        ]
+        names = [name for value, _, name in self.held.changed() if not self._is_others(value)]
         for module, name, _ in self._changed_attributes():
             names.append(".".join(filter(None, (self.paths[id(module)], name))))
         if any(self._empty):
@@ -265,13 +195,9 @@ class ModuleState:
             vars(module).pop(name) if value is MISSING else vars(module).update({name: value})
         for container in filter(None, self._empty):
             container.clear()
-        for container, saved, _ in list(self._changed_containers()):
-            if _is_array(container):
-                container[...] = saved
-            elif not self._is_others(container):
-                container.clear()
-                fill = container.update if isinstance(container, dict | set) else container.extend
-                fill(saved)
+        for container, saved, _ in list(self.held.changed()):
+            if not self._is_others(container):
+                refill(container, saved)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:

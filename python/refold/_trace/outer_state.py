@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from refold._trace import stacks
-from refold._trace.module_state import ModuleState, is_same
+from refold._trace.containers import is_same
+from refold._trace.module_state import ModuleState
 
 _MAX_ITEMS = 64
 
@@ -51,7 +52,7 @@ class OuterVariables:
 
     def __init__(self, state: ModuleState) -> None:
         kinds = {type(module) for _, module in state.modules}
-        functions = {*state.functions, *(getattr(kind, "forward", None) for kind in kinds)}
+        functions = {*state.held.functions, *(getattr(kind, "forward", None) for kind in kinds)}
         self._functions = [
             it
             for it in functions

@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import functools
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from refold import _private
+from refold._trace import stacks
 from refold._trace.tensors import TracedTensor
 
 MISSING: Any = object()
@@ -23,6 +25,13 @@ _TRACED = frozenset((*_SIZES, TracedTensor))
 
 class _Thread(threading.local):
     session: Any = None
+
+    def answer(self, question: str) -> bool:
+        """To `is_compiling` or `is_exporting`. PyTorch's own code must act as in an export."""
+        if self.session is None:
+            return False
+        is_for_user = stacks.is_users(sys._getframe(2).f_code)
+        return question == "is_compiling" or self.session.is_export or not is_for_user
 
 
 thread = _Thread()
@@ -71,7 +80,7 @@ def _call_module(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (session := thread.session) is None:
             return original(module, *args, **kwargs)
-        session.modules.enter(module)
+        session.enter_module(module)
         try:
             return original(module, *args, **kwargs)
         finally:
@@ -116,7 +125,7 @@ def _power(original: Callable[..., Any]) -> Callable[..., Any]:
 # These two run with the globals of `torch.compiler`. The flags there are the whole process's, and
 # the functions are imported by name all over, so it is their code that is replaced.
 _ANSWER_CODE = {
-    function: eval(f"lambda: {flag} or _refold_thread.session is not None").__code__
+    function: eval(f"lambda: {flag} or _refold_thread.answer({function.__name__!r})").__code__
     for function, flag in _private.COMPILER_FLAGS.items()
 }
 vars(torch.compiler)["_refold_thread"] = thread

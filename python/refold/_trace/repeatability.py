@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from refold import _core, _private
-from refold._trace.module_state import MISSING, ModuleState, is_same
+from refold._trace.containers import is_same
+from refold._trace.module_state import MISSING, ModuleState, modules_in
 from refold._trace.outer_state import OuterVariables, PythonGenerators
 from refold._trace.session import Session, state_error
 
@@ -115,7 +116,7 @@ def check(
     call: Callable[..., tuple[list[Any], Any]],
 ) -> None:
     """Raises if the module's second call would not be its first one again."""
-    session = Session(module, follows_identity=False)
+    session = Session(modules_in(module), follows_identity=False)
     state, generators = session.state, PythonGenerators()
     variables = OuterVariables(state)
     try:

@@ -9,8 +9,9 @@ from torch import nn
 
 from refold import _collector, _core, _private
 from refold._trace import declarations, repeatability
+from refold._trace.containers import is_same
 from refold._trace.inputs import CONSTANT_TYPES, Input
-from refold._trace.module_state import Assignment, ModuleState, is_same
+from refold._trace.module_state import Assignment, ModuleState, modules_in
 from refold._trace.outer_state import OuterVariables, PythonGenerators
 from refold._trace.scopes import Scope
 from refold._trace.session import Session
@@ -97,7 +98,7 @@ def trace(
 ) -> Trace:
     """Raises `CannotFollow` for a construct that it leaves to PyTorch's tracer."""
     start = time.perf_counter()
-    session = Session(module, follows_identity=not is_for_folding)
+    session = Session(modules_in(module), follows_identity=not is_for_folding)
     generators = PythonGenerators()
     variables = OuterVariables(session.state)
     try:

@@ -61,15 +61,17 @@ class Session:
     classify_code = staticmethod(stacks.classify_code)
     format_stack = staticmethod(stacks.format_stack)
     tensor_factory = staticmethod(tensors.tensor_factory)
+    # The program is to be saved, and not to run in this process in the module's place.
+    is_export = True
 
-    def __init__(self, module: torch.nn.Module, follows_identity: bool) -> None:
+    def __init__(self, modules: list[tuple[str, torch.nn.Module]], follows_identity: bool) -> None:
         # The first thing that went wrong. It stands even if the module catches it.
         self.failure: Exception | None = None
         # Where and how the module would have set the generator, which matters if it also draws.
         self.reseeding: tuple[str, str] | None = None
         settings = current_settings(torch.is_grad_enabled())
         self.recorder = _core.Recorder(self, settings, follows_identity)
-        self.state = ModuleState(module, self.recorder.source)
+        self.state = ModuleState(modules, self.recorder.source)
         self.state.on_assignment = self._check_assignment
         self.modules = stacks.ModuleStacks(self.recorder, self.state.modules)
         self.scopes = Scopes(self.recorder)
@@ -79,7 +81,7 @@ class Session:
         self.batching = Batching(self)
         self.ask_pytorch = FakeKernels(self).ask
         self.lift, self.after_watched_call = self.constants.lift, self.constants.after_call
-        self._handlers = functions.function_handlers(self)
+        self.handlers = functions.function_handlers(self)
         self._function_mode = _FunctionMode(self)
         self._outer_keys = _private.included_keys(), _private.excluded_keys()
         self._is_running = False
@@ -117,16 +119,19 @@ class Session:
         self.scopes.move_to(scope)
         return result
 
-    def _fail(self, error: Exception) -> NoReturn:
+    def fail(self, error: Exception) -> NoReturn:
         self.failure = self.failure or error
         raise self.failure
 
-    def cannot_follow(self, what: str) -> NoReturn:
+    def refusal(self, what: str) -> Exception:
         source = self.recorder.source() if self._is_running else ""
-        self._fail(CannotFollow(f"refold cannot trace {what}" + (source and f" (at {source})")))
+        return CannotFollow(f"refold cannot trace {what}" + (source and f" (at {source})"))
+
+    def cannot_follow(self, what: str) -> NoReturn:
+        self.fail(self.refusal(what))
 
     def refuse_state(self, name: str, source: str, fault: str) -> NoReturn:
-        self._fail(state_error(name, source, fault))
+        self.fail(state_error(name, source, fault))
 
     @contextlib.contextmanager
     def on_real_tensors(self) -> Iterator[None]:
@@ -158,6 +163,9 @@ class Session:
 
     # What the patches call.
 
+    def enter_module(self, module: torch.nn.Module) -> None:
+        self.modules.enter(module)
+
     def call_control_flow(
         self, _original: object, function: Callable[..., Any], args: tuple, kwargs: Any = None
     ) -> Any:
@@ -183,7 +191,7 @@ class Session:
 
     def describe_function(self, function: Any) -> tuple[Any, tuple[str, str]]:
         name = getattr(function, "__name__", "")
-        handler = functions.function_handler(self, self._handlers, function)
+        handler = functions.function_handler(self, self.handlers, function)
         return handler, (name, f"{type(function).__name__}.{name}")
 
     def call_under_autocast(self, handler: Any, function: Any, args: tuple, kwargs: Any) -> Any:

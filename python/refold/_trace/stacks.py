@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import sys
 import traceback
 from types import CodeType
 
@@ -14,7 +15,7 @@ ModuleStack = dict[str, tuple[str, str]]
 
 _SHOWN, _USERS = 1, 2
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _is_shown(code: CodeType) -> bool:
@@ -23,6 +24,12 @@ def _is_shown(code: CodeType) -> bool:
 
 def is_users(code: CodeType) -> bool:
     return not code.co_filename.startswith((_TORCH, _OURS, "<frozen", contextlib.__file__))
+
+
+def depth_of_user() -> int:
+    """The `stacklevel` at which a warning of the caller points to the user's own line."""
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    return next((depth for depth, (frame, _) in frames if is_users(frame.f_code)), 1)
 
 
 def classify_code(code: CodeType) -> int:
@@ -52,7 +59,8 @@ class ModuleStacks:
         self._calls: collections.Counter[str] = collections.Counter()
         self._open: list[tuple[ModuleStack, str]] = [({}, "")]
         # The sizes of the inputs are read before the module is called.
-        recorder.set_module({"L__self__": ("", _class_name(type(modules[0][1])))}, "")
+        kind = type(modules[0][1]) if modules else torch.nn.Module
+        recorder.set_module({"L__self__": ("", _class_name(kind))}, "")
 
     @property
     def path(self) -> str:

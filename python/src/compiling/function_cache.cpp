@@ -151,6 +151,12 @@ class FunctionCache {
     return found ? std::optional(Artifact{std::move(found)}) : std::nullopt;
   }
 
+  // For the call that is being compiled. Empty if there is no entry yet.
+  std::string why_missed() {
+    const std::optional<RecompileReason> reason = compiled_.explain_miss(call_);
+    return reason ? to_string(*reason) : "";
+  }
+
   size_t size() const { return compiled_.size(); }
 
  private:
@@ -229,6 +235,7 @@ void bind_function_cache(nb::module_& module) {
       .def("set_weights", &FunctionCache::set_weights)
       .def("find", &FunctionCache::find, "settings"_a, "rows"_a, "facts"_a, "compile"_a.none(),
            nb::keep_alive<0, 1>())
+      .def("why_missed", &FunctionCache::why_missed)
       .def("__len__", &FunctionCache::size);
 }
 

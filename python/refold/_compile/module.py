@@ -1,0 +1,59 @@
+"""What `compile` returns for a module, a function and an exported program."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from refold._compile.function import Compiled, Options
+
+
+def wrap(model: Any, options: Options) -> Any:
+    if isinstance(model, ExportedProgram):
+        model = model.module()
+    if isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
+        return _twin(model, options)
+    if not callable(model):
+        raise TypeError(
+            f"expected a module, a function or an ExportedProgram, but got {type(model).__name__}"
+        )
+    compiled = Compiled(model, options)
+
+    @functools.wraps(model, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return compiled(*args, **kwargs)
+
+    return call
+
+
+def _twin(model: nn.Module, options: Options) -> nn.Module:
+    """A module of a subclass, with the very `__dict__` of `model`. So it has the same weights,
+    names and methods, and a method that calls `self(...)` runs compiled code."""
+    base: Any = type(model)
+    whole = Compiled(model, options)
+    without_hooks = functools.cache(lambda: Compiled(model.forward, options))
+
+    def routed(name: str, compiled: Callable[[], Compiled]) -> Callable[..., Any]:
+        @functools.wraps(getattr(base, name))
+        def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # A replica of `DataParallel` has this class, and weights of its own.
+            if torch.compiler.is_compiling() or self is not twin:
+                return getattr(base, name)(self, *args, **kwargs)
+            return compiled()(*args, **kwargs)
+
+        return method
+
+    members = {
+        "__call__": routed("__call__", lambda: whole),
+        "forward": routed("forward", without_hooks),
+        "__reduce_ex__": lambda _, _protocol: (_twin, (model, options)),
+        "__deepcopy__": lambda _, memo: _twin(copy.deepcopy(model, memo), options),
+        "__module__": base.__module__,
+    }
+    twin = object.__new__(type(base)(base.__name__, (base,), members))
+    object.__setattr__(twin, "__dict__", vars(model))
+    return twin
