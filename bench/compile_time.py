@@ -6,6 +6,8 @@ steps. Not counted: imports, building the model, and the start-up that Inductor 
 model (loading, probing the C++ compiler and precompiling its header).
 
     plain     torch.compile with Inductor
+    compile   refold.compile
+    repeats   refold.compile with repeats_only
     refold    torch.compile with refold's backend
     marked    each layer marked by hand with nested_compile_region
     layers    layer.compile() on each layer, with the rest left eager
@@ -30,7 +32,7 @@ from collections.abc import Iterator
 from typing import Any
 
 WORK = ("prefill", "decoding", "training")
-METHODS = ("plain", "refold", "marked", "layers", "tracing")
+METHODS = ("plain", "compile", "repeats", "refold", "marked", "layers", "tracing")
 
 
 class CellFailed(Exception):

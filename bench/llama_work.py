@@ -60,6 +60,8 @@ def compile_with(method: str, work: Work) -> Any:
     if method == "marked":
         layer_class = type(work.model.layers[0])
         layer_class.forward = torch.compiler.nested_compile_region(layer_class.forward)
+    if method in ("compile", "repeats"):
+        return refold.compile(work, fullgraph=True, repeats_only=method == "repeats")
     if method == "refold":
         return torch.compile(work, backend=refold.backend())
     return torch.compile(work, backend="eager" if method == "tracing" else "inductor")

@@ -100,9 +100,12 @@ def _compile_graph(
         _recording.note_fallback(f"the graph is left whole: {reason}")
         _core.add_to_metric("left_whole", str(reason))
     try:
-        with step("compile"), unless_it_fails("compiling the graph"):
-            with _private.own_tracing_context(fakes.mode):
-                return rest(flat.module, flat.examples)
+        with (
+            step("compile"),
+            unless_it_fails("compiling the graph"),
+            _private.own_tracing_context(fakes.mode),
+        ):
+            return rest(flat.module, flat.examples)
     except Failed as reason:
         raise inner.error or CannotFollow(f"refold cannot use its trace: {reason}") from None
 

@@ -1,4 +1,4 @@
-"""What the lists, dicts and plain objects behind some values hold, so that a change can be undone."""
+"""What the containers and plain objects behind some values hold, so that a change can be undone."""
 
 import collections
 import functools
@@ -78,7 +78,7 @@ class Containers:
     def remember(self, value: Any, name: str, depth: int = 0) -> None:
         if isinstance(value, torch.Tensor):
             self.tensors.setdefault(id(value), (value, name if depth == 0 else ""))
-            return None
+            return
         if isinstance(value, types.FunctionType):
             self.functions.add(value)
         elif isinstance(value, nn.Module):
@@ -86,11 +86,11 @@ class Containers:
         elif _is_stream(value):
             self.streams.add(name.rpartition(".")[2])
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
-            return self.remember(value.__self__, name, depth)
+            self.remember(value.__self__, name, depth)
         elif isinstance(value, functools.partial):
-            return self.remember((value.func, value.args, value.keywords), name, depth)
+            self.remember((value.func, value.args, value.keywords), name, depth)
         if id(value) in self._saved or depth > _MAX_DEPTH or isinstance(value, _OPAQUE):
-            return None
+            return
         if isinstance(value, dict):
             self.remember_table(value, name)
             self.streams.update(key for key, item in list(value.items()) if _is_stream(item))
@@ -98,11 +98,13 @@ class Containers:
             self._saved[id(value)] = value, list(value), name
         elif _is_array(value) and value.nbytes <= _MAX_ARRAY_BYTES:
             self._saved[id(value)] = value, value.copy(), name
-            return None
+            return
         elif not isinstance(value, tuple):
-            if type(attributes := getattr(value, "__dict__", None)) is dict:
+            # PyTorch's own machinery, such as an operator, has caches.
+            is_pytorchs = type(value).__module__.startswith("torch._")
+            if not is_pytorchs and type(attributes := getattr(value, "__dict__", None)) is dict:
                 self.remember(attributes, name, depth)
-            return None
+            return
         for item in list(value.values() if isinstance(value, dict) else value):
             if type(item) not in PLAIN:
                 self.remember(item, name, depth + 1)

@@ -44,7 +44,7 @@ class Assignment:
     readers: set[str] = field(default_factory=set)
 
 
-class _Overlay:
+class Overlay:
     """Stands on a module's class for one attribute. It is transparent to other threads."""
 
     def __init__(self, owner: type, name: str, shadowed: Any) -> None:
@@ -141,7 +141,7 @@ class ModuleState:
         on_class = next(
             (vars(c)[attribute] for c in type(module).__mro__ if attribute in vars(c)), 0
         )
-        if hasattr(on_class, "__set__") and not isinstance(on_class, _Overlay):
+        if hasattr(on_class, "__set__") and not isinstance(on_class, Overlay):
             return False
         key = id(module), attribute
         name = ".".join(filter(None, (self.paths[id(module)], attribute)))
@@ -149,7 +149,7 @@ class ModuleState:
         if key not in self.assignments:
             before = getattr(module, attribute, MISSING)
             if self._hides:
-                overlay = functools.partial(_Overlay, type(module), attribute)
+                overlay = functools.partial(Overlay, type(module), attribute)
                 self._cleanup.enter_context(patches.patched(type(module), attribute, overlay))
             self.assignments[key] = Assignment(module, attribute, name, before)
         assignment = self.assignments[key]

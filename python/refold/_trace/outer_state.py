@@ -16,6 +16,13 @@ from refold._trace.module_state import ModuleState
 _MAX_ITEMS = 64
 
 
+def _is_at_work(thread: threading.Thread) -> bool:
+    """For another thread, unless it is a daemon or a pool's worker that waits for a task."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    is_waiting = frame is None or frame.f_globals.get("__name__") == "concurrent.futures.thread"
+    return not (thread.daemon or is_waiting or thread is threading.current_thread())
+
+
 class PythonGenerators:
     """The global generators of `random` and NumPy, as they are now."""
 
@@ -31,7 +38,7 @@ class PythonGenerators:
 
     def restore(self) -> None:
         # Another thread may be the one that drew, and would get its numbers again.
-        if all(t.daemon or t is threading.current_thread() for t in threading.enumerate()):
+        if not any(map(_is_at_work, threading.enumerate())):
             for (_, put), state in zip(self._accessors, self._states, strict=True):
                 put(state)
 

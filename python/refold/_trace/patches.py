@@ -125,7 +125,9 @@ def _power(original: Callable[..., Any]) -> Callable[..., Any]:
 # These two run with the globals of `torch.compiler`. The flags there are the whole process's, and
 # the functions are imported by name all over, so it is their code that is replaced.
 _ANSWER_CODE = {
-    function: eval(f"lambda: {flag} or _refold_thread.answer({function.__name__!r})").__code__
+    function: eval(
+        compile(f"lambda: {flag} or _refold_thread.answer({function.__name__!r})", __file__, "eval")
+    ).__code__
     for function, flag in _private.COMPILER_FLAGS.items()
 }
 vars(torch.compiler)["_refold_thread"] = thread

@@ -19,6 +19,7 @@ from refold import _private
 from refold._fx import ambient
 from refold._trace import stacks
 from refold._trace.containers import Containers, is_same, refill
+from refold._trace.module_state import Overlay
 from refold._trace.patches import MISSING
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class PythonWatcher:
         self._import: types.FrameType | None = None
         self._during_import, self._cleanup = contextlib.ExitStack(), contextlib.ExitStack()
         refused = {
-            torch.autograd.graph.saved_tensors_hooks.__enter__: "a checkpoint or saved-tensor hooks",
+            torch.autograd.graph.saved_tensors_hooks.__enter__: "a checkpoint or a saving hook",
             torch.autograd.forward_ad.enter_dual_level: "forward-mode gradients",
             _private.TorchDispatchMode.__enter__: "a dispatch mode",
         }
@@ -126,12 +127,11 @@ class PythonWatcher:
     def _after_builtin(self, function: Any) -> None:
         """It only notes a failure, so that a context manager gets to undo its change."""
         name, session = function.__name__, self._session
-        if type(function.__self__) is torch.Generator:
-            if name in ("manual_seed", "seed", "set_state"):
-                session.note_failure("code that seeds a random generator")
-        elif "set_" in name and function.__module__ in ("torch", "torch._C"):
-            if ambient.kernel_flags() != self._flags:
-                session.note_failure(f"a change to PyTorch's global flags by {name}")
+        if type(function.__self__) is torch.Generator and name.endswith(("seed", "set_state")):
+            session.note_failure("code that seeds the random generator")
+        is_setter = "set_" in name and function.__module__ in ("torch", "torch._C")
+        if is_setter and ambient.kernel_flags() != self._flags:
+            session.note_failure(f"a change to PyTorch's global flags by {name}")
 
     def _meet(self, frame: types.FrameType) -> None:
         code = frame.f_code
@@ -210,7 +210,7 @@ class PythonWatcher:
         changed = []
         for owner, name, before, may_be_set in self._variables.values():
             now = (owner if type(owner) is dict else vars(owner)).get(name, MISSING)
-            if may_be_set or is_same(now, before):
+            if may_be_set or is_same(now, before) or isinstance(now, Overlay):
                 continue
             changed.append(name)
             if type(owner) is dict:

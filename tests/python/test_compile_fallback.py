@@ -1,0 +1,270 @@
+"""What a trace cannot stand for goes to `torch.compile`, and happens exactly as in eager."""
+
+import functools
+import itertools
+import random
+import sys
+import types
+
+import pytest
+import torch
+from compiling import Layer, Model, agree, compiles, with_middle
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import refold
+
+CALLS = 0
+SEEN = []
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(_context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_context, gradient):
+        return -gradient
+
+
+def hooked(_self, hidden):
+    hidden.register_hook(torch.neg)
+    return hidden
+
+
+def counted(self, hidden):
+    self.scale += 1
+    return hidden
+
+
+def appended(self, hidden):
+    self.powers.append(1)
+    return hidden
+
+
+def reseeded(_self, hidden):
+    torch.manual_seed(3)
+    return hidden
+
+
+def with_one_kernel(_self, hidden):
+    with sdpa_kernel(SDPBackend.MATH):
+        return torch.nn.functional.scaled_dot_product_attention(*[hidden[None]] * 3)[0]
+
+
+def written_through_a_view(_self, hidden):
+    result = torch.zeros(hidden.shape)
+    result[:, :4] = hidden[:, 4:]
+    return result
+
+
+MIDDLES = {
+    "depends on data": lambda _, hidden: hidden * 2 if hidden.sum() > 0 else hidden,
+    "custom autograd.Function": lambda _, hidden: Reversed.apply(hidden),
+    "gradient hook": hooked,
+    "a checkpoint or": lambda _, hidden: checkpoint(torch.sin, hidden, use_reentrant=False),
+    "hook or checkpoint": lambda _, hidden: checkpoint(torch.sin, hidden, use_reentrant=True),
+    "layers.0.scale is assigned": counted,
+    "layers.0.powers is changed": appended,
+    "seeds the random generator": reseeded,
+    "global flags": with_one_kernel,
+    "through one of its views": written_through_a_view,
+}
+
+
+@pytest.mark.parametrize("cause", MIDDLES)
+def test_one_warning_says_why_and_fullgraph_refuses(cause):
+    model, x = with_middle(MIDDLES[cause]), torch.randn(5, 8)
+    del model.layers[1:]
+    with pytest.raises(refold.TraceError, match=cause):
+        refold.compile(model, inner="eager", fullgraph=True)(x)
+    assert (model.layers[0].scale, model.layers[0].powers) == (1.5, [1, 2])
+    (warning,) = agree(model, x, inner="eager")
+    assert cause in warning
+
+
+@pytest.mark.parametrize("cause", ["custom autograd.Function", "a checkpoint or"])
+def test_without_a_backward_pass_nothing_is_lost(cause):
+    assert agree(with_middle(MIDDLES[cause]), torch.randn(5, 8), trains=False, fullgraph=True) == []
+
+
+def test_a_backward_hook_of_a_module():
+    model, x, seen = Model(layers=1), torch.randn(5, 8, requires_grad=True), []
+    compiled = refold.compile(model, inner="eager")
+    compiled(x)
+    model.head.register_full_backward_hook(lambda *_: seen.append(1))
+    with pytest.warns(UserWarning, match="hook") as caught:
+        compiled(x).sum().backward()
+    assert seen == [1]
+    assert caught[0].filename == __file__
+
+
+def test_a_hook_that_is_added_after_the_fallback():
+    model, x = with_middle(MIDDLES["depends on data"]).eval(), torch.randn(5, 8)
+    compiled = refold.compile(model, inner="eager")
+    with pytest.warns(UserWarning, match="depends on data"):
+        compiled(x)
+    model.layers[0].up.register_forward_hook(lambda _module, _inputs, output: -output)
+    assert_close(compiled(x), model(x))
+
+
+def counts_in_a_global():
+    def function(x):
+        global CALLS
+        CALLS += 1
+        return x * CALLS
+
+    globals()["CALLS"] = 0
+    return function
+
+
+def counts_in_a_global_list():
+    SEEN.clear()
+    return lambda x: (SEEN.append(x + 1), sum(SEEN))[1]
+
+
+def counts_in_a_closure():
+    calls = 0
+
+    def function(x):
+        nonlocal calls
+        calls += 1
+        return x * calls
+
+    return function
+
+
+def counts_in_an_object():
+    box = types.SimpleNamespace(calls=0)
+
+    def function(x):
+        box.calls += 1
+        return x * box.calls
+
+    return function
+
+
+def counts_in_a_class():
+    class Counter:
+        calls = 0
+
+        def __call__(self, x):
+            type(self).calls += 1
+            return x * type(self).calls
+
+    return Counter()
+
+
+def counts_with_an_iterator():
+    numbers = itertools.count(1)
+    return lambda x: x * next(numbers)
+
+
+def draws_in_python():
+    random.seed(0)
+    return lambda x: x * random.random()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        counts_in_a_global,
+        counts_in_a_global_list,
+        counts_in_a_closure,
+        counts_in_an_object,
+        counts_in_a_class,
+        counts_with_an_iterator,
+        draws_in_python,
+    ],
+)
+def test_python_state_changes_once_for_each_call(make):
+    x, eager = torch.ones(2), make()
+    want = [eager(x) for _ in range(3)]
+    compiled = refold.compile(make(), inner="eager")
+    with pytest.warns(UserWarning, match="refold cannot trace"):
+        assert_close([compiled(x) for _ in range(3)], want)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("cause", "function", "argument"),
+    [
+        ("of type SimpleNamespace", lambda it: it.x * 2, lambda x: types.SimpleNamespace(x=x)),
+        ("subclass Tagged", lambda it: it * 2, lambda x: x.as_subclass(Tagged)),
+        ("container among the arguments", lambda it: it.pop() * 2, lambda x: [x, x + 1]),
+        ("sizes or strides of an argument", lambda it: it.unsqueeze_(0) * 2, torch.clone),
+    ],
+)
+def test_arguments_that_cannot_be_followed(cause, function, argument):
+    x = torch.arange(3.0)
+    ours, theirs = argument(x), argument(x)
+    with pytest.warns(UserWarning, match=cause):
+        got = refold.compile(function, inner="eager")(ours)
+    want = function(theirs)
+    assert type(got) is type(want)
+    assert_close(got, want)
+    assert repr(ours) == repr(theirs)
+
+
+def test_a_memo_is_left_without_traced_tensors():
+    @functools.cache
+    def table(length):
+        return torch.arange(length)
+
+    x = torch.ones(3)
+    compiled = refold.compile(lambda x: x + table(3), inner="eager", fullgraph=True)
+    assert_close(compiled(x), x + table(3))
+
+
+def test_an_import_during_the_trace_makes_real_tensors(tmp_path, monkeypatch):
+    (tmp_path / "late_table.py").write_text("import torch\nTABLE = torch.arange(3.0) * 2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def function(x):
+        import late_table
+
+        return x + late_table.TABLE
+
+    x = torch.ones(3)
+    assert_close(refold.compile(function, inner="eager", fullgraph=True)(x), function(x))
+    del sys.modules["late_table"]
+
+
+def test_scopes_inside_the_model():
+    class Scoped(Layer):
+        @torch.inference_mode()
+        def statistics(self, hidden):
+            return hidden.std()
+
+        def middle(self, hidden):
+            with torch.autocast("cpu"):
+                with torch.no_grad():
+                    gate = self.up(hidden).float()
+                hidden = self.up(hidden).float()
+            return hidden * gate + self.statistics(hidden)
+
+    assert agree(Model(Scoped), torch.randn(5, 8), tolerance=5e-2, fullgraph=True) == []
+
+
+def test_a_checkpoint_around_the_compiled_model():
+    model, x = Model().eval(), torch.randn(5, 8, requires_grad=True)
+    compiled = refold.compile(model, inner="aot_eager", fullgraph=True)
+    got = torch.autograd.grad(checkpoint(compiled, x, use_reentrant=False).sum(), x)
+    assert_close(got, torch.autograd.grad(model(x).sum(), x))
+
+
+def test_under_a_transform_or_a_mode_the_model_runs_uncompiled():
+    model, x = Model().eval(), torch.randn(2, 5, 8)
+    compiled = refold.compile(model, inner="eager")
+    with compiles() as records, pytest.warns(UserWarning, match="runs uncompiled"):
+        assert_close(torch.vmap(compiled)(x), torch.vmap(model)(x))
+        with FlopCounterMode(display=False) as counter:
+            compiled(x[0])
+    assert counter.get_total_flops() > 0
+    assert records == []
