@@ -153,6 +153,10 @@ class PythonWatcher:
             if not hasattr(builtins, name):
                 self._save_variable(code, names, name)
         values = {name: names[name] for name in code.co_names if name in names}
+        if any(isinstance(value, torch.nn.Module) for value in values.values()):
+            # The name may be that of an attribute, and a module from outside costs a restart.
+            loads = {it.argval for it in dis.get_instructions(code) if it.opname == "LOAD_GLOBAL"}
+            values = {name: value for name, value in values.items() if name in loads}
         self._reach(code, values, attributes)
         if code.co_argcount:
             first = frame.f_locals.get(code.co_varnames[0])
