@@ -56,7 +56,7 @@ constexpr CastList cpu_cast_lists[] = {
      " svd trace triangular_solve triplet_margin_loss view_as_complex "},
     {CastPolicy::widest, " cat index_copy stack "},
     {CastPolicy::not_covered,
-     " chain_matmul corrcoef cov gru gru_cell inner linalg_matrix_power lstm lstm_cell"
+     " chain_matmul corrcoef cov gru gru_cell inner linalg_matrix_power linalg_pinv lstm lstm_cell"
      " matrix_power rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell tensordot "}};
 
 constexpr CastList cuda_cast_lists[] = {
@@ -86,7 +86,8 @@ constexpr CastList cuda_cast_lists[] = {
      " tensordot vdot "},
     {CastPolicy::refused, " binary_cross_entropy "},
     {CastPolicy::not_covered,
-     " corrcoef cov gru inner linalg_matrix_power lstm matrix_power rnn_relu rnn_tanh "}};
+     " corrcoef cov gru inner linalg_matrix_power linalg_pinv lstm matrix_power pinverse rnn_relu "
+     "rnn_tanh "}};
 
 // On the CPU, `einsum` is cast only through the `bmm` that contracts two operands.
 CastPolicy cpu_einsum_policy(const Call& call) {

@@ -21,6 +21,8 @@ def elementwise():
     for name in ("__lshift__", "__rshift__", "__xor__"):
         yield getattr(aten, name), integers(3, 1, 4), integers(2, 4, dtype=torch.int32)
         yield getattr(aten, name), integers(3, 4), integers(3, 4)
+    yield (lambda x: torch.gradient(x, spacing=0.5, dim=[1, 0]), floats(3, 4))
+    yield (lambda x: torch.gradient(x, spacing=[floats(4).cumsum(0)], dim=1), floats(3, 4))
     yield aten.fill.Tensor, floats(3, 4), floats()
     yield aten.fill_diagonal_, floats(3, 4), 2.0
     yield aten.to.other, floats(3, 4), integers(2)
@@ -79,6 +81,7 @@ def products_and_indexing():
     vector = torch.complex(floats(4), floats(4))
     for product in (torch.matmul, F.linear, torch.linalg.vecdot, torch.inner):
         yield product, vector, vector.flip(0)
+    yield torch.slogdet, floats(2, 3, 3)
     yield torch.linalg.multi_dot, [vector, vector.flip(0)]
     yield aten.isin.Tensor_Scalar, integers(3, 4), 2
     yield aten.norm.Scalar, floats(3, 4), 3

@@ -201,5 +201,38 @@ TEST(Propagation, ACallOfABodyIsOneHitOrNamesTheInnerFault) {
                              HasSubstr("in body g, because of aten.nonzero at m.py:2"))));
 }
 
+// These follow PyTorch's source. No GPU has confirmed them.
+TEST(Rules, CudaKernelsAreChosenAsInPyTorch) {
+  const auto attention = [](const std::string& query, const std::string& shared,
+                            const std::string& more = "") {
+    return outcome("input q: " + query + " on cuda:0; input k: " + shared +
+                   " on cuda:0; input m: bool[4, 4] on cuda:0; "
+                   "y = aten.scaled_dot_product_attention(q, k, k" +
+                   more + "); return y");
+  };
+  const std::string query = "float16[2, 6, 4, 8]";
+  const std::string flash = query + "[192, 32, 8, 1] cuda:0";
+  const std::string efficient = query + "[192, 8, 48, 1] cuda:0";
+  EXPECT_EQ(attention(query, query, ", is_causal=True"), flash);
+  EXPECT_EQ(attention(query, "float16[2, 6, 5, 8]"), flash);
+  EXPECT_EQ(attention(query, "float16[2, 6, 5, 8]", ", is_causal=True"), efficient);
+  EXPECT_EQ(attention(query, "float16[2, 3, 4, 8]", ", m, enable_gqa=True"), efficient);
+  EXPECT_EQ(attention("float16[2, 6, 4, 5]", "float16[2, 6, 4, 5]"),
+            "float16[2, 6, 4, 5][192, 32, 8, 1] cuda:0");
+
+  const std::string transposed = "float32[2, 3, 4] strides [12, 1, 3] on cuda:0";
+  const std::string statistics = "None, None, True, 0.1, 1e-05, True)";
+  EXPECT_EQ(one_call(transposed, "batch_norm(x, w, w, " + statistics, "float32[3] on cuda:0"),
+            "float32[2, 3, 4][12, 4, 1] cuda:0");
+  EXPECT_EQ(one_call(transposed, "batch_norm(x, None, None, " + statistics),
+            "float32[2, 3, 4][12, 1, 3] cuda:0");
+
+  const std::string half = "float16[2, 3] on cuda:0";
+  EXPECT_EQ(one_call(half, "sum_to_size(x, [3]) with (autocast_cuda=float16)"),
+            "float32[3][1] cuda:0");
+  EXPECT_EQ(one_call(half, "sum_to_size(x, [2, 3]) with (autocast_cuda=float16)"),
+            "float16[2, 3][3, 1] cuda:0 view");
+}
+
 }  // namespace
 }  // namespace refold

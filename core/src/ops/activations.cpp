@@ -2,6 +2,7 @@
 #include "ops/broadcast.h"
 #include "ops/family.h"
 #include "ops/gradients.h"
+#include "ops/options.h"
 #include "ops/strides.h"
 #include "ops/views.h"
 
@@ -69,6 +70,7 @@ TensorPair log_sigmoid_forward(RuleContext& rule, const Tensor& self) {
 }
 
 Tensor rrelu(RuleContext& rule, const Tensor& self) {
+  require_ordered(rule, argument_named(rule, "lower"), argument_named(rule, "upper"));
   require_floating(rule, self);
   return rule.contiguous(self.sizes, self.dtype);
 }

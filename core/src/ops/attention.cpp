@@ -1,7 +1,7 @@
 // Scaled dot-product attention and its kernels.
 //
 // The kernels agree on the shape and differ in strides, so the rule makes PyTorch's choice among
-// them. docs/devices.md says what is assumed where that choice depends on the hardware.
+// them. docs/operators.md says what is assumed where that choice depends on the hardware.
 #include "ops/broadcast.h"
 #include "ops/family.h"
 #include "ops/gradients.h"
@@ -102,6 +102,33 @@ TensorPair unfused_attention(RuleContext& rule, const AttentionInputs& in, const
           with_grad_from(weights, {&in.query, &in.key, mask})};
 }
 
+// Flash attention pads the features to a multiple of 8, and its output is cut back from that.
+Tensor flash_output(RuleContext& rule, const Tensor& query) {
+  if (is_zero(mod(query.size(3), 8))) return rule.like(query, query.dtype);
+  Sizes padded = query.sizes;
+  padded.back() = ceil_div(padded.back(), 8) * 8;
+  return narrow(rule, rule.contiguous(padded, query.dtype), 3, 0, query.size(3));
+}
+
+// In PyTorch's default order, on a GPU that has both kernels. Empty if neither takes the call.
+std::optional<Tensor> fused_cuda_attention(RuleContext& rule, const AttentionInputs& in,
+                                           const Tensor* mask, bool is_causal) {
+  const auto& [query, key, value] = in;
+  if (is_half_precision(query.dtype) && mask == nullptr &&
+      sizes_agree(query.size(3), value.size(3)) && decide_or(query.size(3) <= 256, true) &&
+      (!is_causal || sizes_agree(query.size(2), key.size(2)))) {
+    return flash_output(rule, query);
+  }
+  if (query.dtype == DType::float64 || (mask != nullptr && !is_one(mask->stride(-1))))
+    return std::nullopt;
+  if (mask != nullptr)
+    require_expandable(rule, *mask, {query.size(0), query.size(1), query.size(2), key.size(2)});
+  const int64_t alignment = 16 / element_bytes(query.dtype);
+  if (!is_zero(mod(query.size(3), alignment)) || !is_zero(mod(value.size(3), alignment)))
+    return std::nullopt;
+  return efficient_output(rule, in);
+}
+
 Tensor attention(RuleContext& rule, const Tensor& query, const Tensor& key, const Tensor& value,
                  const Tensor* mask, double dropout, bool is_causal, Unused /*scale*/,
                  bool grouped) {
@@ -128,20 +155,11 @@ Tensor attention(RuleContext& rule, const Tensor& query, const Tensor& key, cons
     rule.unsupported("the choice of kernel on {} is not known", query.device);
 
   if (device != DeviceKind::meta && can_fuse(in, grouped)) {
-    const bool same_features = sizes_agree(query.size(3), value.size(3));
-    if (device == DeviceKind::cpu) {
-      if (dropout == 0 && same_features && (mask == nullptr || cpu_kernel_takes_mask(in, *mask)))
-        return rule.like(query, query.dtype);
-    } else if (is_half_precision(query.dtype) && mask == nullptr && same_features &&
-               decide_or(query.size(3) <= 256, true)) {
+    if (device == DeviceKind::cuda) {
+      if (const auto fused = fused_cuda_attention(rule, in, mask, is_causal)) return *fused;
+    } else if (sizes_agree(query.size(3), value.size(3)) && dropout == 0 &&
+               (mask == nullptr || cpu_kernel_takes_mask(in, *mask))) {
       return rule.like(query, query.dtype);
-    } else if (query.dtype != DType::float64 && sizes_agree(query.size(1), key.size(1)) &&
-               (mask == nullptr || is_one(mask->stride(-1)))) {
-      const int64_t alignment = 16 / element_bytes(query.dtype);
-      if (mask != nullptr)
-        require_expandable(rule, *mask, {query.size(0), query.size(1), query.size(2), key.size(2)});
-      if (is_zero(mod(query.size(3), alignment)) && is_zero(mod(value.size(3), alignment)))
-        return efficient_output(rule, in);
     }
   }
   return unfused_attention(rule, in, mask, is_causal, grouped)[0];

@@ -8,6 +8,7 @@
 #include "ops/promotion.h"
 #include "ops/strides.h"
 #include "ops/views.h"
+#include "refold/core/context.h"
 
 namespace refold::ops {
 namespace {
@@ -93,6 +94,42 @@ Tensor diff(RuleContext& rule, const Tensor& self, int64_t order, int64_t dim, c
   return result;
 }
 
+// Each tensor is padded to whole chunks along `dim`, and the chunks of one number are joined flat.
+Tensor chunk_cat(RuleContext& rule, List<Tensor> tensors, int64_t dim, Size chunks) {
+  rule.require(chunks > 0, "the number of chunks must be positive, but is {}", chunks);
+  rule.require(!tensors.empty(), "expected at least one tensor");
+  const Tensor& first = tensors[0];
+  const int64_t along = rule.wrap_dim(dim, first.rank());
+  Size length = 0;
+  for (const Tensor& tensor : tensors) {
+    rule.require_rank(tensor, along + 1, INT64_MAX);
+    if (dim < 0) rule.require_rank(tensor, first.rank());
+    rule.require(tensor.numel() > 0, "the tensor {} is empty", tensor);
+    rule.same_dtype(first, tensor);
+    for (int64_t d = 0; d < along; ++d) {
+      rule.require_equal(first.size(d), tensor.size(d), "{} and {} differ before dimension {}",
+                         first, tensor, along);
+    }
+    length += ceil_div(tensor.size(along), chunks) * product(tensor.sizes.drop_first(along + 1));
+  }
+  Sizes sizes = first.sizes.first(along);
+  sizes.append({chunks, length});
+  return rule.contiguous(sizes, first.dtype);
+}
+
+Tensor combinations(RuleContext& rule, const Tensor& self, int64_t length, bool repeats) {
+  rule.require_rank(self, 1);
+  rule.require(length >= 0, "r must not be negative, but is {}", length);
+  if (length == 0) return without_grad(rule.contiguous({0}, self.dtype));
+  // The kernel makes a grid with one dimension for each position.
+  if (std::cmp_greater(length, Context::max_rank)) rule.unsupported("r is {}", length);
+  const Size choices = self.size(0) + (repeats ? length - 1 : 0);
+  Size count = 1;
+  for (int64_t taken = 0; taken < length; ++taken)
+    count = floor_div(count * (choices - taken), taken + 1);
+  return rule.contiguous({count, length}, self.dtype);
+}
+
 }  // namespace
 
 Tensor cat(RuleContext& rule, List<Tensor> tensors, int64_t dim) {
@@ -150,6 +187,9 @@ void add_joins(Registry& registry) {
   registry.add(
       "diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> Tensor",
       diff);
+  registry.add("_chunk_cat(Tensor[] tensors, int dim, int num_chunks) -> Tensor", chunk_cat);
+  registry.add("combinations(Tensor self, int r=2, bool with_replacement=False) -> Tensor",
+               combinations);
 }
 
 }  // namespace refold::ops

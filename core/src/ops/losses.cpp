@@ -113,6 +113,56 @@ Tensor triplet_margin_loss(RuleContext& rule, const Tensor& anchor, const Tensor
   return reduced_loss(rule, arithmetic(rule, distance(positive), distance(negative)));
 }
 
+Tensor poisson_loss(RuleContext& rule, const Tensor& input, const Tensor& target) {
+  const Tensor rate = rule.like(input, to_inexact(rule, input.dtype));
+  return reduced_loss(rule, arithmetic(rule, rate, arithmetic(rule, target, input)));
+}
+
+// The target only selects.
+Tensor hinge_embedding_loss(RuleContext& rule, const Tensor& self, const Tensor& target) {
+  const Tensor mask = rule.like(target, DType::boolean);
+  const Tensor each = elementwise(rule, {&mask, &self}, to_inexact(rule, self.dtype));
+  return with_grad_from(reduced_loss(rule, each), {&self});
+}
+
+// The scores are one row of classes, or a batch of rows.
+void require_scores(RuleContext& rule, const Tensor& self, const Tensor& target) {
+  rule.require_rank(self, 0, 2);
+  require_floating(rule, self);
+  require_dtype(rule, target, DType::int64);
+  rule.require(self.rank() == 0 || expect(self.size(-1) > 0), "the scores {} have no class", self);
+}
+
+Tensor multi_margin_loss(RuleContext& rule, const Tensor& self, const Tensor& target,
+                         const Scalar& power, Unused /*margin*/, const Tensor* weight) {
+  require_scores(rule, self, target);
+  const double exponent = real_value(power).value_or(1);
+  rule.require(exponent >= 1 && exponent < 3, "p must be 1 or 2, but is {}", power);
+  rule.require_rank(target, 0, 1);
+  const Size rows = self.rank() == 2 ? self.size(0) : 1;
+  rule.require_equal(target.numel(), rows, "the target {} does not match the scores {}", target,
+                     self);
+  if (weight != nullptr) {
+    rule.require_rank(*weight, 0, 1);
+    rule.require_equal(weight->numel(), self.rank() == 0 ? 1 : self.size(-1),
+                       "the weight {} does not match the scores {}", *weight, self);
+  }
+  return reduced_loss(rule, rule.contiguous(target.sizes, self.dtype));
+}
+
+TensorPair multilabel_loss_forward(RuleContext& rule, const Tensor& self, const Tensor& target) {
+  require_scores(rule, self, target);
+  if (self.rank() == 2) {
+    rule.require_shape(target, self.sizes);
+  } else {
+    rule.require_rank(target, 0, 1);
+    rule.require_equal(target.numel(), self.numel(), "the target {} does not match the scores {}",
+                       target, self);
+  }
+  const Tensor each = rule.contiguous(self.sizes.first(self.rank() == 2 ? 1 : 0), self.dtype);
+  return {reduced_loss(rule, each), without_grad(rule.contiguous(target.sizes, self.dtype))};
+}
+
 Tensor loss_backward(RuleContext& rule, Unused, const Tensor& self) {
   return rule.contiguous(self.sizes, self.dtype);
 }
@@ -123,6 +173,27 @@ void add_losses(Registry& registry) {
   const char* const plain = "(Tensor self, Tensor target, int reduction=Mean) -> Tensor";
   registry.add({"mse_loss"}, plain, elementwise_loss);
   registry.add({"l1_loss"}, plain, l1_loss);
+  registry.add({"soft_margin_loss"}, plain, input_shaped_loss);
+  registry.add({"multilabel_margin_loss"}, plain,
+               [](RuleContext& rule, const Tensor& self, const Tensor& target) {
+                 return multilabel_loss_forward(rule, self, target)[0];
+               });
+  registry.add(
+      "multilabel_margin_loss_forward(Tensor self, Tensor target, int reduction) -> (Tensor, "
+      "Tensor)",
+      multilabel_loss_forward);
+  registry.add(
+      "multi_margin_loss(Tensor self, Tensor target, Scalar p=1, Scalar margin=1, Tensor? "
+      "weight=None, int reduction=Mean) -> Tensor",
+      multi_margin_loss);
+  registry.add(
+      "hinge_embedding_loss(Tensor self, Tensor target, float margin=1.0, int reduction=Mean) -> "
+      "Tensor",
+      hinge_embedding_loss);
+  registry.add(
+      "poisson_nll_loss(Tensor input, Tensor target, bool log_input, bool full, float eps, int "
+      "reduction) -> Tensor",
+      poisson_loss);
   registry.add(
       "smooth_l1_loss(Tensor self, Tensor target, int reduction=Mean, float beta=1.0) -> Tensor",
       elementwise_loss);

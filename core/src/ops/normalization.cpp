@@ -120,6 +120,7 @@ Tensor group_norm(RuleContext& rule, const Tensor& input, int64_t groups, const 
   rule.require(groups > 0, "the number of groups must be positive, got {}", groups);
   rule.require(mod(input.size(1), groups) == 0, "the channels of {} do not divide into {} groups",
                input, groups);
+  rule.require(input.size(1) > 0, "the input {} has no channels", input);
   rule.require(product(input.sizes.drop_first(2)) > 0, "the spatial sizes of {} are empty", input);
   for (const Tensor* parameter : {weight, bias})
     if (parameter != nullptr) rule.require_rank(*parameter, 1);
@@ -180,10 +181,21 @@ TensorTriple native_batch_norm(RuleContext& rule, const Tensor& input, const Ten
   return with_statistics(rule, batch_norm_output(rule, input), {saves ? input.size(1) : 0}, dtype);
 }
 
+bool cudnn_takes_batch_norm(const Tensor& input, const Tensor* weight, const Tensor* bias,
+                            bool training) {
+  if (input.device.kind != DeviceKind::cuda || input.rank() < 3) return false;
+  if (weight == nullptr || bias == nullptr) return false;
+  if (input.dtype == DType::bfloat16 || is_half_precision(weight->dtype)) return false;
+  // A batch of unknown size is taken to be within cuDNN's limit, which saves a guard.
+  return !known(input.size(0) > (training ? 880801 : 65535));
+}
+
 Tensor batch_norm(RuleContext& rule, const Tensor& input, const Tensor* weight, const Tensor* bias,
                   const Tensor* mean, const Tensor* variance, bool training) {
   if (is_empty(input)) return with_grad_from(rule.like(input, input.dtype), {&input, weight, bias});
   check_statistics(rule, input, weight, bias, mean, variance, training);
+  if (cudnn_takes_batch_norm(input, weight, bias, training))
+    return in_format(rule, input.sizes, input.dtype, suggest_memory_format(input));
   return batch_norm_output(rule, input);
 }
 

@@ -10,6 +10,22 @@ Argument argument_named(RuleContext& rule, std::string_view name) {
   return position ? rule.arguments()[*position] : Argument();
 }
 
+std::optional<double> real_value(const Argument& number) {
+  switch (number.kind()) {
+    case ArgumentKind::floating: return number.floating();
+    case ArgumentKind::integer:
+    case ArgumentKind::boolean: return static_cast<double>(number.integer());
+    default: return std::nullopt;
+  }
+}
+
+void require_ordered(RuleContext& rule, const Argument& low, const Argument& high) {
+  const std::optional<double> from = real_value(low);
+  const std::optional<double> to = real_value(high);
+  rule.require(!from || !to || *from <= *to, "the lower bound {} is above the upper bound {}", low,
+               high);
+}
+
 std::optional<DType> dtype_option(RuleContext& rule) {
   const Argument dtype = argument_named(rule, "dtype");
   return dtype.is_none() ? std::nullopt : std::optional(dtype.dtype());

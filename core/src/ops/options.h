@@ -1,4 +1,4 @@
-// The keyword arguments that say what kind of tensor to make.
+// Arguments that are no tensors: numbers, and those that say what kind of tensor to make.
 #pragma once
 
 #include "refold/core/rule.h"
@@ -7,6 +7,11 @@ namespace refold::ops {
 
 /// The call's argument for the parameter of that name; none if the schema has no such parameter.
 Argument argument_named(RuleContext& rule, std::string_view name);
+
+/// The value of a real number; empty for anything else, and for a symbolic one.
+std::optional<double> real_value(const Argument& number);
+/// Fails if `low` is known to be above `high`.
+void require_ordered(RuleContext& rule, const Argument& low, const Argument& high);
 
 /// The call's `dtype`, if it gives one.
 std::optional<DType> dtype_option(RuleContext& rule);

@@ -76,6 +76,18 @@ Tensor number_first(RuleContext& rule, const Scalar& self, const Tensor& other) 
   return promoted(rule, promotion, {&wrapped, &other});
 }
 
+// Floats are scaled by integer powers in one kernel. All else is `self * 2 ** exponent`.
+Tensor load_exponent(RuleContext& rule, const Tensor& self, const Tensor& exponent) {
+  if (is_floating(self.dtype) && !is_inexact(exponent.dtype)) {
+    const Tensor result = elementwise(rule, {&self, &exponent}, self.dtype);
+    return same_sizes(result.sizes, self.sizes) ? rule.like(self, self.dtype) : result;
+  }
+  if (!is_inexact(self.dtype) || self.dtype == DType::float32)
+    return arithmetic(rule, self,
+                      rule.contiguous(exponent.sizes, to_inexact(rule, exponent.dtype)));
+  return arithmetic(rule, self, arithmetic(rule, rule.contiguous({}, self.dtype), exponent));
+}
+
 Tensor scaled_by_alpha(RuleContext& rule, const Tensor& result, const Scalar& alpha) {
   const DType given = number(rule, alpha).dtype;
   rule.require(given == DType::boolean ? result.dtype == given
@@ -332,6 +344,8 @@ void add_powers(Registry& registry) {
                  return rule.contiguous(exponent.sizes,
                                         number_first<same>(rule, base, exponent).dtype);
                });
+  registry.add_with_in_place("ldexp.Tensor", "ldexp_", "(Tensor self, Tensor other) -> Tensor",
+                             load_exponent);
   registry.add({"float_power.Tensor_Tensor"}, tensors, binary<to_double>);
   registry.add({"float_power.Tensor_Scalar"}, with_number, binary<to_double>);
 }

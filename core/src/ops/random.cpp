@@ -31,12 +31,8 @@ template <size_t position, bool may_be_zero>
 Tensor redrawn_with_scale(RuleContext& rule, const Tensor& self) {
   require_inexact(rule, self);
   const Argument& given = rule.arguments()[position];
-  if (!given.is_symbolic_scalar()) {
-    const double scale = given.kind() == ArgumentKind::floating
-                             ? given.floating()
-                             : static_cast<double>(given.integer());
-    rule.require(scale > 0 || (may_be_zero && scale == 0), "the scale {} is out of range", given);
-  }
+  const double scale = real_value(given).value_or(1);
+  rule.require(scale > 0 || (may_be_zero && scale == 0), "the scale {} is out of range", given);
   return redrawn(rule, self);
 }
 

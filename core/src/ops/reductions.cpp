@@ -6,6 +6,7 @@
 
 #include "ops/broadcast.h"
 #include "ops/family.h"
+#include "ops/indexing.h"
 #include "ops/options.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
@@ -115,7 +116,36 @@ Tensor scan(RuleContext& rule, const Tensor& self, int64_t dim) {
 Tensor sum_to_size(RuleContext& rule, const Tensor& self, List<Size> sizes) {
   require_expandable(rule, rule.contiguous(sizes, self.dtype), self.sizes);
   if (!sizes.empty() && same_sizes(sizes, self.sizes)) return self;
-  return rule.contiguous(sizes, reduced_dtype(rule, Reduction::sum, self));
+  // Autocast does not list it, but does list the sum that it calls.
+  const bool widens = self.device.kind == DeviceKind::cuda &&
+                      rule.settings().autocast_cuda.has_value() && is_half_precision(self.dtype);
+  return rule.contiguous(sizes,
+                         widens ? DType::float32 : reduced_dtype(rule, Reduction::sum, self));
+}
+
+Tensor hash_tensor(RuleContext& rule, const Tensor& self, List<int64_t> dims, bool keepdim,
+                   int64_t mode) {
+  rule.require(mode == 0, "the mode {} is unknown", mode);
+  require_nonempty_dims(rule, self, dims);
+  return reduce(rule, self, dims, keepdim, DType::uint64);
+}
+
+// The segments are given by their lengths or by their offsets, in the last dimension of either.
+Tensor segment_reduce(RuleContext& rule, const Tensor& data, std::string_view how,
+                      const Tensor* lengths, const Tensor* indices, const Tensor* offsets,
+                      int64_t axis) {
+  constexpr std::string_view ways[] = {"amax", "amin", "max", "mean", "min", "prod", "sum"};
+  rule.require(std::ranges::count(ways, how) > 0, "the reduction {} is unknown", how);
+  rule.require(indices == nullptr, "PyTorch does not reduce by indices");
+  const Tensor* const segments = offsets != nullptr ? offsets : lengths;
+  if (segments == nullptr) rule.fail("lengths or offsets must be given");
+  require_floating(rule, data);
+  require_index_dtype(rule, *segments);
+  axis = rule.wrap_dim(axis, data.rank());
+  rule.require_rank(*segments, axis + 1);
+  Sizes sizes = data.sizes;
+  sizes[axis] = segments->size(axis) - (offsets != nullptr ? 1 : 0);
+  return rule.contiguous(sizes, data.dtype);
 }
 
 Tensor renorm(RuleContext& rule, const Tensor& self, const Scalar& order, int64_t dim,
@@ -123,13 +153,8 @@ Tensor renorm(RuleContext& rule, const Tensor& self, const Scalar& order, int64_
   rule.require_rank(self, 2, INT64_MAX);
   rule.wrap_dim(dim, self.rank());
   require_inexact(rule, self);
-  const auto value = [](const Scalar& number) {
-    return number.kind() == ArgumentKind::integer    ? static_cast<double>(number.integer())
-           : number.kind() == ArgumentKind::floating ? number.floating()
-                                                     : 1;
-  };
-  rule.require(value(order) > 0 && value(most) >= 0, "the order {} or the bound {} is out of range",
-               order, most);
+  rule.require(real_value(order).value_or(1) > 0 && real_value(most).value_or(1) >= 0,
+               "the order {} or the bound {} is out of range", order, most);
   return rule.contiguous(self.sizes, self.dtype);
 }
 
@@ -243,6 +268,13 @@ void add_reductions(Registry& registry) {
   registry.add("mode(Tensor self, int dim=-1, bool keepdim=False) -> (Tensor, Tensor)",
                extreme_with_position);
   registry.add("sum_to_size(Tensor self, SymInt[] size) -> Tensor", sum_to_size);
+  registry.add(
+      "hash_tensor(Tensor self, int[1] dim=[], *, bool keepdim=False, int mode=0) -> Tensor",
+      hash_tensor);
+  registry.add(
+      "segment_reduce(Tensor data, str reduce, *, Tensor? lengths=None, Tensor? indices=None, "
+      "Tensor? offsets=None, int axis=0, bool unsafe=False, Scalar? initial=None) -> Tensor",
+      segment_reduce);
   registry.add("trace(Tensor self) -> Tensor", [](RuleContext& rule, const Tensor& self) {
     rule.require_rank(self, 2);
     return reduction<sum>(rule, self);

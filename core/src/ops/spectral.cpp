@@ -1,9 +1,10 @@
 // Fourier transforms.
 //
 // The kernels take one batch dimension followed by the transformed ones, and the result keeps that
-// order in memory. The layouts here are those of MKL, which PyTorch's x86 builds use.
+// order in memory. Off CUDA the layouts are those of MKL, which PyTorch's x86 builds use.
 #include <algorithm>
 
+#include "ops/broadcast.h"
 #include "ops/family.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
@@ -12,20 +13,30 @@
 namespace refold::ops {
 namespace {
 
-// The last of `dims` stays last if it is the halved one.
-Tensor transformed(RuleContext& rule, const Tensor& self, List<Size> sizes, Dims dims,
-                   bool keeps_last, DType dtype) {
-  if (rule.device().kind == DeviceKind::cuda && dims.size() > 3)
-    rule.unsupported("cuFFT transforms {} in several steps", dims);
-  const auto is_outer = [&](int64_t a, int64_t b) {
+constexpr int64_t most_cufft_dims = 3;
+
+bool uses_cufft(RuleContext& rule) { return rule.device().kind == DeviceKind::cuda; }
+
+// Otherwise cuFFT takes the halved dimension apart from the others.
+bool is_one_cufft_step(List<int64_t> dims) {
+  return dims.size() <= most_cufft_dims && !(dims.size() > 1 && dims[0] == 0 && dims[1] == 1);
+}
+
+Dims outermost_first(const Tensor& self, Dims dims) {
+  std::ranges::stable_sort(dims, [&](int64_t a, int64_t b) {
     return decide_or(self.strides[a] > self.strides[b], false);
-  };
-  std::stable_sort(dims.begin(), dims.end() - (keeps_last ? 1 : 0), is_outer);
-  Dims order;
+  });
+  return dims;
+}
+
+// One run of a kernel.
+Tensor transformed(RuleContext& rule, const Tensor& self, List<Size> sizes, List<int64_t> dims,
+                   DType dtype) {
+  Dims batch;
   for (int64_t d = 0; d < self.rank(); ++d) {
-    if (std::ranges::find(dims, d) == dims.end()) order.push_back(d);
+    if (std::ranges::find(dims, d) == dims.end()) batch.push_back(d);
   }
-  std::stable_sort(order.begin(), order.end(), is_outer);
+  Dims order = outermost_first(self, batch);
   order.append(dims);
   std::ranges::reverse(order);
   return rule.strided(sizes, strides_in_order(sizes, order), dtype);
@@ -40,25 +51,90 @@ Dims transformed_dims(RuleContext& rule, const Tensor& self, List<int64_t> dims)
 Tensor complex_to_complex(RuleContext& rule, const Tensor& self, List<int64_t> dims) {
   rule.require(is_complex(self.dtype), "expected a complex dtype, but got {}", self.dtype);
   if (dims.empty()) return rule.like(self, self.dtype);
-  return transformed(rule, self, self.sizes, transformed_dims(rule, self, dims), false, self.dtype);
+  Tensor result = self;
+  for (Dims left = transformed_dims(rule, self, dims); !left.empty();) {
+    const Dims sorted = outermost_first(result, left);
+    const int64_t count = uses_cufft(rule) ? std::min(left.size(), most_cufft_dims) : left.size();
+    result = transformed(rule, result, self.sizes, sorted.last(count), self.dtype);
+    left = sorted.drop_last(count);
+  }
+  return result;
 }
 
 Tensor real_to_complex(RuleContext& rule, const Tensor& self, List<int64_t> given, Unused,
                        bool onesided) {
   require_floating(rule, self);
   const Dims dims = transformed_dims(rule, self, given);
-  Sizes sizes = self.sizes;
-  if (onesided) sizes[dims.back()] = floor_div(sizes[dims.back()], 2) + 1;
-  return transformed(rule, self, sizes, dims, true, to_complex(rule, self.dtype));
+  const DType dtype = to_complex(rule, self.dtype);
+  Sizes halved = self.sizes;
+  halved[dims.back()] = floor_div(halved[dims.back()], 2) + 1;
+  const Sizes& sizes = onesided ? halved : self.sizes;
+  if (!uses_cufft(rule)) {
+    Dims order = outermost_first(self, dims.drop_last(1));
+    order.push_back(dims.back());
+    return transformed(rule, self, sizes, order, dtype);
+  }
+  if (is_one_cufft_step(dims)) return transformed(rule, self, sizes, dims, dtype);
+  if (!same_sizes(sizes, halved)) return rule.contiguous(sizes, dtype);
+  return complex_to_complex(rule, transformed(rule, self, sizes, dims.last(1), dtype),
+                            dims.drop_last(1));
 }
 
 Tensor complex_to_real(RuleContext& rule, const Tensor& self, List<int64_t> given, Unused,
                        Size length) {
   const Dims dims = transformed_dims(rule, self, given);
-  const Tensor input = dims.size() > 1 ? complex_to_complex(rule, self, dims.drop_last(1)) : self;
   Sizes sizes = self.sizes;
   sizes[dims.back()] = length;
-  return transformed(rule, input, sizes, {dims.back()}, true, to_real(self.dtype));
+  // cuFFT overwrites its input, so it is given a contiguous copy.
+  if (uses_cufft(rule) && is_one_cufft_step(dims)) {
+    return transformed(rule, rule.contiguous(self.sizes, self.dtype), sizes, dims,
+                       to_real(self.dtype));
+  }
+  const Tensor input = dims.size() > 1 ? complex_to_complex(rule, self, dims.drop_last(1)) : self;
+  return transformed(rule, input, sizes, dims.last(1), to_real(self.dtype));
+}
+
+// Transforms overlapping frames of the signal, and puts the frequencies before the frames.
+Tensor short_time_transform(RuleContext& rule, const Tensor& self, Size length,
+                            std::optional<Size> given_hop, std::optional<Size> given_width,
+                            const Tensor* window, Unused /*normalized*/,
+                            std::optional<bool> onesided, std::optional<bool> gives_complex,
+                            std::optional<bool> aligns_to_window) {
+  rule.require_rank(self, 1, 2);
+  require_inexact(rule, self);
+  if (aligns_to_window.value_or(false)) rule.unsupported("align_to_window is not covered");
+  const Size hop = given_hop.value_or(floor_div(length, 4));
+  const Size width = given_width.value_or(length);
+  rule.require((length > 0) & (length <= self.size(-1)), "n_fft {} does not fit the signal {}",
+               length, self);
+  rule.require(hop > 0, "hop_length must be positive, but is {}", hop);
+  rule.require((width > 0) & (width <= length), "win_length {} does not fit n_fft {}", width,
+               length);
+  Tensor frames = self;
+  frames.sizes.back() = floor_div(self.size(-1) - length, hop) + 1;
+  frames.strides.back() = self.stride(-1) * hop;
+  frames.sizes.push_back(length);
+  frames.strides.push_back(self.stride(-1));
+  if (window != nullptr) rule.require_shape(*window, {width});
+  if (window != nullptr || decide_or(width < length, false)) {
+    const DType dtype = window != nullptr ? window->dtype : self.dtype;
+    frames = arithmetic(rule, frames, rule.contiguous({length}, dtype));
+  }
+  const bool is_full = is_complex(frames.dtype);
+  rule.require(is_full || gives_complex.has_value(), "a real signal needs return_complex");
+  rule.require(!is_full || !onesided.value_or(false), "a complex signal cannot be onesided");
+  const Dims last{self.rank()};
+  Tensor result =
+      transpose(rule,
+                is_full ? complex_to_complex(rule, frames, last)
+                        : real_to_complex(rule, frames, last, {}, onesided.value_or(true)),
+                -2, -1);
+  if (gives_complex.value_or(true)) return result;
+  for (Size& stride : result.strides) stride *= 2;
+  result.sizes.push_back(2);
+  result.strides.push_back(1);
+  result.dtype = to_real(result.dtype);
+  return result;
 }
 
 enum class Transform : uint8_t { full, from_real, to_real, from_real_inverse };
@@ -143,6 +219,11 @@ void add_spectral(Registry& registry) {
   add_transform<Transform::from_real_inverse>(registry, "fft_ihfft");
   add_transform<Transform::from_real>(registry, "fft_rfft");
   add_transform<Transform::to_real>(registry, "fft_irfft");
+  registry.add(
+      "stft(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? "
+      "window=None, bool normalized=False, bool? onesided=None, bool? return_complex=None, bool? "
+      "align_to_window=None) -> Tensor",
+      short_time_transform);
 }
 
 }  // namespace refold::ops
