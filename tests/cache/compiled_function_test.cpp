@@ -273,5 +273,54 @@ TEST_F(FullGraphThreads, AnotherThreadMayCompileMeanwhile) {
   EXPECT_EQ(result, "float32[4, 3]");
 }
 
+TEST_F(CompileCacheTest, AnInputMarksItsOwnSizesDynamicOrStatic) {
+  ExampleCall marked;
+  marked.inputs[0].dynamic_dimensions = 0b01;
+  EXPECT_EQ(wrap().call(marked), "float32[s0, 3]");
+
+  Wrapped function = wrap({}, {}, {}, {"g", "model.py", 9});
+  for (const int64_t rows : {4, 5, 6}) {
+    ExampleCall call(rows);
+    call.inputs[0].is_static = true;
+    EXPECT_EQ(function.call(call), "float32[" + std::to_string(rows) + ", 3]");
+  }
+}
+
+TEST_F(CompileCacheTest, AGuardThatExplainsItselfGivesTheReasonBeforeOtherGuards) {
+  int layers = 2;
+  Wrapped function = wrap({}, [&](CompileRequest& request) {
+    request.guard(
+        "layers", [&, then = layers](const CallInputs&) { return layers == then; },
+        [&, then = layers](const CallInputs&) {
+          return RecompileReason{.input = "model",
+                                 .field = "layers",
+                                 .old_value = std::to_string(then),
+                                 .new_value = std::to_string(layers)};
+        });
+  });
+  function.call(ExampleCall());
+  EXPECT_FALSE(function.explain_miss(ExampleCall()));
+  EXPECT_EQ(function.explain_miss(ExampleCall(8))->input, "x");
+  layers = 3;
+  for (const int64_t rows : {4, 8}) {
+    EXPECT_THAT(to_string(*function.explain_miss(ExampleCall(rows))),
+                HasSubstr("model, layers: was 2, now 3 (closest entry ["));
+  }
+  function.call(ExampleCall());
+  EXPECT_EQ(compiles, 2);
+}
+
+TEST_F(CompileCacheTest, LookupOrCompileGivesTheArtifactWithoutRunningIt) {
+  int runs = 0;
+  Wrapped function = wrap({.recompile_limit = 1}, {}, [&] { ++runs; });
+  const auto artifact = function.lookup_or_compile(ExampleCall());
+  EXPECT_EQ(function.lookup_or_compile(ExampleCall()), artifact);
+  EXPECT_EQ(compiles, 1);
+  EXPECT_EQ(runs, 0);
+  EXPECT_EQ((*artifact)(), "float32[4, 3]");
+  const CapturedLogs limit_warning("");
+  EXPECT_EQ(function.lookup_or_compile(ExampleCall(8)), nullptr);
+}
+
 }  // namespace
 }  // namespace refold

@@ -131,6 +131,8 @@ Operand GraphBuilder::constant(const Argument& attribute) {
 }
 
 ValueId GraphBuilder::add_input(const NewValue& input) {
+  // It throws if the mode is gone.
+  state_->program.mode();
   return state_->add_input(state_->kept(input));
 }
 

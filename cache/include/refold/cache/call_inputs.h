@@ -30,11 +30,11 @@ struct CallInput {
     return {name, Kind::constant, {}, 0, value};
   }
 
-  std::string_view name;  ///< Guarded too. An empty one is shown as `input0`, `input1` and so on.
+  std::string_view name{};  ///< Guarded too. An empty one is shown as `input0`, `input1` and so on.
   Kind kind = Kind::constant;
-  TensorMeta meta;
+  TensorMeta meta{};
   uint64_t storage = 0;
-  Argument value;
+  Argument value{};
   /// Bit d makes size d symbolic from the first compile. For a `size`, bit 0 does.
   uint64_t dynamic_dimensions = 0;
   /// It never turns dynamic by itself, as suits a weight.
@@ -49,12 +49,12 @@ struct CallInputs {
 
 /// The first guard that failed in the entry that came closest to a call.
 struct RecompileReason {
-  std::string input;  ///< An input's name, or `settings`, `inputs` or `predicate`.
-  std::string field;  ///< Such as `size(0)`, `dtype`, `storage` or a predicate's name.
-  std::string old_value;
-  std::string new_value;
-  std::string guard;  ///< The condition on symbolic sizes that failed, if it was one.
-  CompileId entry;    ///< The compile that made the entry.
+  std::string input{};  ///< An input's name, or `settings`, `inputs` or `predicate`.
+  std::string field{};  ///< Such as `size(0)`, `dtype`, `storage` or a predicate's name.
+  std::string old_value{};
+  std::string new_value{};
+  std::string guard{};  ///< The condition on symbolic sizes that failed, if it was one.
+  CompileId entry{};    ///< The compile that made the entry.
 };
 
 /// Such as `x, size(0): was 4, now 8 (closest entry [0/0])`.

@@ -36,17 +36,17 @@ struct CompileOptions {
   /// Whether a size that changed, or that the profile lists, is symbolic in the next compile.
   bool automatic_dynamic = true;
   /// Sizes that are symbolic from the first compile, such as `x.size(0)`.
-  std::set<std::string> dynamic_sizes;
+  std::set<std::string> dynamic_sizes{};
 
   /// Turns profiles on. The default is `REFOLD_JOB_ID`; an empty id turns them off.
-  std::optional<std::string> job_id;
+  std::optional<std::string> job_id{};
   /// The function's key in the profile. The default is `<file>:<name>`.
-  std::string profile_key;
+  std::string profile_key{};
   /// The default is `directory_profile_store()`.
-  std::shared_ptr<ProfileStore> profile_store;
+  std::shared_ptr<ProfileStore> profile_store{};
 
   /// Gives the frames that led to the call, outermost first. Called only to trace a compile.
-  std::function<std::vector<StackFrame>()> callers;
+  std::function<std::vector<StackFrame>()> callers{};
 };
 
 /// A front end's own guard. It is asked only about a call that has passed all the others.

@@ -5,7 +5,9 @@
 #include <fmt/format.h>
 #include <tsl/robin_map.h>
 
+#include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "formats/reading.h"
@@ -40,10 +42,17 @@ struct OpenGraph : detail::GraphWriter {
   bool has_returned = false;
 };
 
+using OperatorNames = std::set<std::string>;
+
 class ProgramParser {
  public:
-  ProgramParser(std::string_view text, FakeMode& mode)
-      : scanner_(text), literals_(scanner_, mode), program_(mode), binder_(mode.context()) {}
+  /// The operators that the text declares pure are added to `pure`.
+  ProgramParser(std::string_view text, FakeMode& mode, OperatorNames& pure)
+      : scanner_(text),
+        literals_(scanner_, mode),
+        program_(mode),
+        binder_(mode.context()),
+        pure_(pure) {}
 
   detail::ParsedText parse() {
     if (scanner_.next_statement() && accept_keyword("refold")) version();
@@ -57,7 +66,10 @@ class ProgramParser {
   }
 
   size_t line() const { return scanner_.line(); }
-  const std::vector<std::string>& pure_operators() const { return pure_; }
+  bool declares_pure_after_use() const {
+    return std::ranges::any_of(pure_,
+                               [&](const std::string& name) { return impure_.contains(name); });
+  }
 
  private:
   bool accept_keyword(std::string_view keyword) {
@@ -90,7 +102,7 @@ class ProgramParser {
       if (node_count_ != 0) throw FormatError("the settings must come before the first node");
       program_.set_settings(program_.context().intern(literals_.settings({})));
     } else if (accept_keyword("pure")) {
-      pure_.push_back(operator_name());
+      pure_.insert(detail::plain_operator_name(operator_name()));
     } else if (accept_keyword("stack")) {
       const int64_t number = scanner_.integer();
       if (!stacks_.emplace(number, scanner_.string()).second) {
@@ -254,7 +266,12 @@ class ProgramParser {
     binder_.clear();
     scanner_.list('(', ')', [&] { argument(open); });
     const OpId op = is_unknown ? nullptr : find_written_operator(name);
-    if (op == nullptr) return binder_.bind_unknown(name);
+    if (op == nullptr) {
+      const std::string plain = detail::plain_operator_name(name);
+      const bool is_pure = pure_.contains(plain);
+      if (!is_pure) impure_.insert(plain);
+      return binder_.bind_unknown(name, is_pure);
+    }
     binder_.bind(*op);
     return op;
   }
@@ -317,7 +334,8 @@ class ProgramParser {
   detail::CallBinder binder_;
   tsl::robin_map<std::string_view, GraphId> bodies_;
   std::map<int64_t, std::string> stacks_;
-  std::vector<std::string> pure_;
+  OperatorNames& pure_;
+  OperatorNames impure_;
   Tag node_count_ = 0;
   Tag value_count_ = 0;
 };
@@ -330,16 +348,19 @@ namespace refold {
 detail::ParsedText detail::parse_text(std::string_view text, FakeMode& mode,
                                       std::string_view origin) {
   return read_or_roll_back(mode, [&] {
-    text::ProgramParser parser(without_byte_order_mark(text), mode);
-    std::optional<ParsedText> parsed;
-    try {
-      parsed = parser.parse();
-      verify(parsed->program);
-    } catch (const Error&) {
-      rethrow_at(parsed ? std::string(origin) : fmt::format("{}:{}", origin, parser.line()));
+    const ShapeEnv::Checkpoint before = mode.shapes().checkpoint();
+    // A declaration also covers the calls above it, so a text with a late one is read twice.
+    for (text::OperatorNames pure;; mode.shapes().roll_back(before)) {
+      text::ProgramParser parser(without_byte_order_mark(text), mode, pure);
+      std::optional<ParsedText> parsed;
+      try {
+        parsed = parser.parse();
+        verify(parsed->program);
+      } catch (const Error&) {
+        rethrow_at(parsed ? std::string(origin) : fmt::format("{}:{}", origin, parser.line()));
+      }
+      if (!parser.declares_pure_after_use()) return *parsed;
     }
-    for (const std::string& name : parser.pure_operators()) mode.context().declare_pure(name);
-    return *parsed;
   });
 }
 
