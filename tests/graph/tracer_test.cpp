@@ -1,6 +1,7 @@
 #include "refold/graph/tracer.h"
 
 #include "observers.h"
+#include "refold/graph/text_form.h"
 #include "refold/graph/verify.h"
 
 namespace refold {
@@ -124,6 +125,155 @@ TEST_F(Tracing, AssumedResultsAreRecordedAndCounted) {
   const ValueId id = root.nodes()[0].result();
   EXPECT_EQ(trace.values()[root.label(id).tag], trace.facts().value(id));
   EXPECT_EQ(propagate(program).value(id).tensor().meta, given.tensor().meta);
+}
+
+TEST_F(Tracing, ARepeatGivesTheProgramOfTracingEachLayer) {
+  const auto model = [&](bool repeats, int& traces) {
+    Tracer t(mode);
+    Value h = t.input("x", {2, 3}, DType::float32);
+    const Value mask = t.input("mask", {3}, DType::float32);
+    for (int layer = 0; layer < 5; ++layer) {
+      const Value w = t.input("w" + std::to_string(layer), {3, 3}, DType::float32);
+      if (repeats && layer > 0) {
+        h = t.repeat(t.last_region(), {h, w})[0];
+        continue;
+      }
+      h = t.region("layer", {h, w}, [&](Tracer&, auto in) {
+        ++traces;
+        return t.call("aten.mul", {t.call("aten.mm", {in[0], in[1]}), mask});
+      });
+    }
+    return t.finish({h});
+  };
+  int traces = 0;
+  const CacheStats before = mode.cache().stats();
+  const Program quick = model(true, traces);
+  EXPECT_EQ(traces, 1);
+  // The body's two calls, and one run of it. Each later repeat is a single hit.
+  EXPECT_EQ(mode.cache().stats().hits - before.hits, 2 + 3);
+  verify(quick);
+  EXPECT_EQ(print_program(quick), print_program(model(false, traces)));
+}
+
+TEST_F(Tracing, ARepeatWritesToAndViewsItsOwnOperands) {
+  const Value y = trace.input("y", {2, 3}, DType::float32);
+  trace.region("f", {x}, [](Tracer& t, auto in) {
+    return t.call("aten.t", {t.call("aten.relu_", {in[0]})});
+  });
+  const Value view = trace.repeat(trace.last_region(), {y})[0];
+  EXPECT_EQ(view.tensor().storage, y.tensor().storage);
+  EXPECT_THAT(trace.facts().written(NodeId{1}), ElementsAre(y.tensor().storage));
+}
+
+TEST_F(Tracing, ARepeatHasItsOwnSizesFromData) {
+  const Value first =
+      trace.region("f", {x}, [](Tracer& t, auto in) { return t.call("aten.nonzero", {in[0]}); });
+  const Value second = trace.repeat(trace.last_region(), {x})[0];
+  EXPECT_NE(mode.meta(first.tensor()).sizes[0], mode.meta(second.tensor()).sizes[0]);
+}
+
+TEST_F(Tracing, ARepeatRefusesWhateverTheCallbackCouldHaveToldApart) {
+  EXPECT_THROW(trace.last_region(), UsageError);
+  const Value y = trace.input("y", {2, 3}, DType::float32);
+  const Value captured = trace.input("captured", {3, 3}, DType::float32);
+  const Value one = Value::of(1);
+  trace.region("f", {x, y, one}, [&](Tracer& t, auto in) {
+    return t.call("aten.mm", {t.call("aten.add", {in[0], in[1]}), captured});
+  });
+  const TracedRegion region = trace.last_region();
+  const auto refusal = [&](const std::vector<Value>& operands) -> std::string {
+    const size_t nodes = trace.facts().nodes.size();
+    const bool can = trace.can_repeat(region, operands);
+    try {
+      trace.repeat(region, operands);
+      EXPECT_TRUE(can);
+      return "";
+    } catch (const UsageError& error) {
+      EXPECT_FALSE(can);
+      EXPECT_EQ(trace.facts().nodes.size(), nodes);
+      return error.what();
+    }
+  };
+  EXPECT_EQ(refusal({y, x, one}), "");
+  EXPECT_THAT(refusal({x, y}),
+              HasSubstr("f cannot be repeated: it took 3 operands, and now has 2"));
+  EXPECT_THAT(refusal({x, trace.input("half", {2, 3}, DType::float16), one}),
+              AllOf(HasSubstr("operand 1 was float32[2, 3]"), HasSubstr("is now float16[2, 3]")));
+  EXPECT_THAT(refusal({x, trace.call("aten.t", {trace.input("t", {3, 2}, DType::float32)}), one}),
+              HasSubstr("with strides [1, 2]"));
+  EXPECT_THAT(refusal({x, trace.input("g", {2, 3}, DType::float32, true), one}),
+              HasSubstr("requires_grad"));
+  EXPECT_THAT(refusal({x, y, Value::of(1.0)}), HasSubstr("operand 2 was 1, and is now 1.0"));
+  EXPECT_THAT(refusal({x, x, one}), HasSubstr("operand 1 now shares storage with operand 0"));
+  const Value guessed = trace.call("aten.relu", {y});
+  trace.doubt_layout(guessed);
+  EXPECT_THAT(refusal({x, guessed, one}), HasSubstr("now depend on a kernel"));
+  {
+    const SettingsScope no_grad(mode, {.grad_enabled = false});
+    EXPECT_THAT(refusal({x, y, one}), HasSubstr("the settings"));
+  }
+  trace.call("aten.t_", {captured});
+  EXPECT_THAT(refusal({x, y, one}), HasSubstr("the captured captured was"));
+  EXPECT_THROW(Tracer(mode).repeat(region, {}), UsageError);
+}
+
+TEST_F(Tracing, ARegionThatReadAConstantOrOutlivedACaptureIsNotRepeated) {
+  const auto number = [&](int64_t value) {
+    return trace.call("aten.full", {Argument::list({}), value});
+  };
+  trace.region("scale", {number(2)},
+               [&](Tracer& t, auto in) { return t.call("aten.mul", {x, in[0]}); });
+  EXPECT_TRUE(trace.can_repeat(trace.last_region(), {number(3)}));
+  trace.region("read", {number(2)}, [&](Tracer& t, auto in) {
+    return t.call("aten.mul", {x, t.call("aten.item", {in[0]}).fake().integer()});
+  });
+  EXPECT_FALSE(trace.can_repeat(trace.last_region(), {number(3)}));
+
+  std::optional<TracedRegion> inner;
+  trace.region("outer", {x}, [&](Tracer& t, auto in) {
+    t.region("inner", {}, [&](Tracer&, auto) { return t.call("aten.relu", {in[0]}); });
+    inner = t.last_region();
+    return t.repeat(*inner, {});
+  });
+  EXPECT_FALSE(trace.can_repeat(*inner, {}));
+}
+
+TEST_F(Tracing, AGuessAtAKernelLastsUntilALayoutIsFixed) {
+  const auto attend = [&](const Value& q) {
+    return trace.call("aten.scaled_dot_product_attention", {q, q, q});
+  };
+  const Value on_cpu = trace.input("cpu", {2, 4, 6, 8}, DType::float16);
+  EXPECT_TRUE(trace.has_known_layout(attend(on_cpu)));
+
+  const SettingsScope on_cuda(mode, {.default_device = {DeviceKind::cuda, 0}});
+  const Value q = trace.input("q", {2, 4, 6, 8}, DType::float16);
+  const Value w = trace.input("w", {8, 8}, DType::float16);
+  const Value guessed = trace.call("aten.transpose.int", {attend(q), 1, 2});
+  EXPECT_FALSE(trace.has_known_layout(guessed));
+  EXPECT_FALSE(trace.has_known_layout(trace.call("aten.cat", {{guessed, guessed}})));
+  EXPECT_TRUE(trace.has_known_layout(trace.call("aten.contiguous", {guessed})));
+  EXPECT_TRUE(trace.has_known_layout(trace.call("aten.linear", {guessed, w})));
+  EXPECT_TRUE(trace.has_known_layout(trace.call("aten.add_", {q, attend(q)})));
+
+  const Value filter = trace.input("filter", {4, 4, 1, 1}, DType::float16);
+  const Value last =
+      trace.call("aten.contiguous", {q}, {{"memory_format", MemoryFormat::channels_last}});
+  EXPECT_TRUE(trace.has_known_layout(trace.call("aten.conv2d", {q, filter})));
+  EXPECT_FALSE(trace.has_known_layout(trace.call("aten.conv2d", {last, filter})));
+
+  // It passes into and out of bodies.
+  trace.region("in", {guessed}, [&](Tracer& t, auto in) {
+    EXPECT_FALSE(t.has_known_layout(in[0]));
+    return t.call("aten.contiguous", {in[0]});
+  });
+  EXPECT_TRUE(trace.has_known_layout(trace.repeat(trace.last_region(), {guessed})[0]));
+  EXPECT_FALSE(trace.has_known_layout(
+      trace.region("out", {q}, [&](Tracer&, auto in) { return attend(in[0]); })));
+  EXPECT_FALSE(trace.has_known_layout(trace.repeat(trace.last_region(), {q})[0]));
+  EXPECT_FALSE(trace.has_known_layout(trace.cond(
+      trace.input("p", {}, DType::boolean), {q},
+      [&](auto in) { return std::vector{attend(in[0])}; },
+      [&](auto in) { return std::vector{trace.call("aten.relu", {in[0]})}; })[0]));
 }
 
 }  // namespace

@@ -8,7 +8,10 @@
 #include <deque>
 #include <map>
 #include <set>
+#include <string>
+#include <unordered_map>
 
+#include "refold/core/kernel_choice.h"
 #include "refold/graph/graph_writer.h"
 #include "refold/graph/tracer.h"
 
@@ -18,7 +21,7 @@ class Trace {
  public:
   explicit Trace(FakeMode& mode) : mode_(mode), program_(mode), bodies_(program_) { open(); }
 
-  FakeMode& mode() const { return mode_; }
+  FakeMode& mode() const { return program_.mode(); }
   const SubgraphTable& bodies() const { return bodies_; }
   const GraphFacts& facts() const { return open_.empty() ? root_facts_ : open_.back().facts; }
   std::span<const Argument> values() const { return values_; }
@@ -40,6 +43,12 @@ class Trace {
                                 const Tracer::BodyFunction& body);
   std::vector<Value> region(std::string_view function, std::span<const Value> operands,
                             const Tracer::BodyFunction& body);
+  TracedRegion last_region() const;
+  /// Empty if `repeat` takes these operands.
+  std::string why_not_repeat(const TracedRegion& region, std::span<const Value> operands) const;
+  std::vector<Value> repeat(const TracedRegion& region, std::span<const Value> operands);
+  bool has_known_layout(const Value& value) const;
+  void doubt_layout(const Value& value);
   Program finish(std::span<const Value> outputs);
 
  private:
@@ -54,6 +63,22 @@ class Trace {
     std::vector<Value> captured;
     std::map<Identity, ValueId> lifted;
     std::set<std::string_view> names;
+    std::vector<bool> doubted_outputs;
+  };
+
+  // What a region was traced with, which a repeat must match.
+  struct EndedRegion {
+    std::string function;
+    GraphId body{};
+    SettingsId settings{};
+    // The body's inputs: its operands, and then what it captured.
+    std::vector<Argument> examples;
+    std::vector<Value> captured;
+    std::vector<bool> doubted_inputs;
+    std::vector<bool> doubted_results;
+    bool reads_constants = false;
+
+    std::vector<Value> inputs_with(std::span<const Value> operands) const;
   };
 
   // The two bodies of a `cond` or a loop. Both take `captured`, which starts with the operands.
@@ -61,6 +86,7 @@ class Trace {
     GraphId first{};
     GraphId second{};
     std::vector<Value> captured;
+    std::vector<bool> doubted_results;
   };
   BodyPair trace_pair(std::span<const Value> operands, bool is_loop,
                       const Tracer::BodyFunction& first_body,
@@ -95,6 +121,17 @@ class Trace {
   void set_outputs(std::span<const Value> outputs);
   static std::vector<StorageId> inputs_written(const OpenGraph& region);
   static Effects effects_of(const GraphFacts& facts);
+  static OpId invoke_subgraph();
+  std::vector<Value> add_call(GraphId body, std::span<const Value> inputs,
+                              const CallResult& result);
+  static bool is_constant(const Argument& value);
+
+  bool has_known_layout(const TracedArgument& argument) const;
+  void pass_doubt(OpId op, const Tracer::Arguments& arguments, std::span<const Argument> fakes,
+                  std::span<const Value> results);
+  std::vector<bool> doubts_about(std::span<const Value> values) const;
+  std::vector<Value> with_doubts(std::vector<Value> values, const std::vector<bool>& doubts);
+
   FakeMode& mode_;
   Program program_;
   SubgraphTable bodies_;
@@ -103,6 +140,13 @@ class Trace {
   std::vector<Argument> values_;
   Tag tag_ = no_tag;
   ConstantId annotation_{};
+  // By the serial of the graph that each was traced in.
+  std::unordered_map<uint64_t, EndedRegion> regions_;
+  uint64_t last_region_ = 0;
+  // How many calls have turned a constant into a number.
+  uint64_t constants_read_ = 0;
+  std::set<Identity> doubted_;
+  std::unordered_map<OpId, LayoutSource> layout_sources_;
 };
 
 }  // namespace refold::detail

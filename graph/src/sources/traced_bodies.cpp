@@ -1,4 +1,5 @@
 // Tracing marked regions, branches and loops.
+#include <algorithm>
 #include <limits>
 
 #include "sources/trace.h"
@@ -16,7 +17,7 @@ std::vector<Value> Trace::cond(const Value& predicate, std::span<const Value> op
                       program_.subgraph(pair.second), Argument::list(inputs)});
   std::vector<Operand> call{operand(predicate), pair.first, pair.second};
   append(call, pair.captured);
-  return add_node(op, call, result);
+  return with_doubts(add_node(op, call, result), pair.doubted_results);
 }
 
 std::vector<Value> Trace::while_loop(const std::vector<Value>& carried,
@@ -34,7 +35,9 @@ std::vector<Value> Trace::while_loop(const std::vector<Value>& carried,
   std::vector<Operand> call{pair.first, pair.second};
   append(call, carried);
   append(call, additional);
-  return add_node(op, call, result);
+  // A loop that makes no trip returns what it was given.
+  return with_doubts(with_doubts(add_node(op, call, result), pair.doubted_results),
+                     doubts_about(carried));
 }
 
 std::vector<Value> Trace::region(std::string_view function, std::span<const Value> operands,
@@ -44,7 +47,9 @@ std::vector<Value> Trace::region(std::string_view function, std::span<const Valu
   const size_t depth = open_.size();
   OpenGraph& inner = open();
   std::vector<Argument> results;
-  GraphId installed{};
+  EndedRegion ended{.function = std::string(function), .settings = inner.settings};
+  const uint64_t earlier_region = last_region_;
+  const uint64_t constants_read_before = constants_read_;
   CallResult call;
   std::vector<StorageId> written;
   try {
@@ -57,20 +62,36 @@ std::vector<Value> Trace::region(std::string_view function, std::span<const Valu
     set_outputs(outputs);
     written = inputs_written(inner);
     call = {results, written, effects_of(inner.facts)};
-    std::vector<Argument> examples;
-    for (const ValueId input : inner.graph.inputs()) examples.push_back(inner.facts.value(input));
-    installed = bodies_.install(function, std::move(inner.graph), examples, inner.settings);
+    for (const ValueId input : inner.graph.inputs())
+      ended.examples.push_back(inner.facts.value(input));
+    ended.body = bodies_.install(function, std::move(inner.graph), ended.examples, inner.settings);
   } catch (...) {
     open_.resize(depth);
+    last_region_ = earlier_region;
     mode_.shapes().forget_asserts_since(before);
     throw;
   }
-  const std::vector<Value> captured = std::move(inner.captured);
+  const std::vector<Value> inputs = std::move(inner.captured);
+  ended.captured.assign(inputs.begin() + std::ssize(operands), inputs.end());
+  ended.doubted_inputs = doubts_about(inputs);
+  ended.doubted_results = std::move(inner.doubted_outputs);
+  ended.reads_constants = constants_read_ != constants_read_before;
+  last_region_ = inner.serial;
   open_.pop_back();
-  std::vector<Operand> call_operands{installed};
-  for (const Value& value : captured) call_operands.push_back(operand(value));
-  static const OpId invoke_subgraph = get_operator("higher_order.invoke_subgraph");
-  return add_node(invoke_subgraph, call_operands, call);
+  const EndedRegion& kept = regions_[last_region_] = std::move(ended);
+  return with_doubts(add_call(kept.body, inputs, call), kept.doubted_results);
+}
+
+OpId Trace::invoke_subgraph() {
+  static const OpId op = get_operator("higher_order.invoke_subgraph");
+  return op;
+}
+
+std::vector<Value> Trace::add_call(GraphId body, std::span<const Value> inputs,
+                                   const CallResult& result) {
+  std::vector<Operand> operands{body};
+  for (const Value& value : inputs) operands.push_back(operand(value));
+  return add_node(invoke_subgraph(), operands, result);
 }
 
 Trace::BodyPair Trace::trace_pair(std::span<const Value> operands, bool is_loop,
@@ -81,8 +102,11 @@ Trace::BodyPair Trace::trace_pair(std::span<const Value> operands, bool is_loop,
   for (const Value& value : std::span(second.captured).subspan(first.captured.size())) {
     add_input(first, name_of(value), current(value));
   }
+  std::vector<bool>& doubts = second.doubted_outputs;
+  for (size_t at = 0; at < std::min(doubts.size(), first.doubted_outputs.size()); ++at)
+    doubts[at] = doubts[at] || first.doubted_outputs[at];
   return {program_.add_graph(std::move(first.graph)), program_.add_graph(std::move(second.graph)),
-          std::move(second.captured)};
+          std::move(second.captured), std::move(doubts)};
 }
 
 Trace::OpenGraph Trace::trace_branch(std::span<const Value> inputs, size_t count, bool is_loop,
@@ -109,6 +133,10 @@ Trace::OpenGraph Trace::trace_branch(std::span<const Value> inputs, size_t count
       const Argument example = is_loop ? on_any_trip(current(value)) : current(value);
       given.push_back(handle(inner, add_input(inner, name_of(value), example)));
       inner.captured.push_back(value);
+      // Off the CPU, a later trip may carry what any kernel has left.
+      const bool may_change = is_loop && example.is_tensor() &&
+                              mode_.meta(example.tensor()).device.kind != DeviceKind::cpu;
+      if (may_change || !has_known_layout(value)) doubt_layout(given.back());
     }
     const std::vector<Value> outputs = body(given);
     for (const Value& output : outputs) current(output);

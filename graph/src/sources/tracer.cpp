@@ -72,7 +72,13 @@ std::vector<Value> Trace::call(OpId op, const Tracer::Arguments& positional,
   }
   std::vector<Operand> operands;
   for (const TracedArgument& argument : arguments) append(operands, argument);
-  return add_node(op, operands, result);
+  if (!result.values.empty() && !result.values.front().is_tensor() &&
+      std::ranges::any_of(fakes, is_constant)) {
+    ++constants_read_;
+  }
+  std::vector<Value> values = add_node(op, operands, result);
+  pass_doubt(op, arguments, fakes, values);
+  return values;
 }
 
 std::vector<Value> Trace::assume(OpId op, const Tracer::Arguments& positional,
@@ -102,6 +108,7 @@ std::vector<Value> Trace::assume(OpId op, const Tracer::Arguments& positional,
   for (const Value& value : values) {
     if (!value.fake_.is_none()) open_.back().graph.record(value.id_, value.fake_);
   }
+  pass_doubt(op, arguments, fakes, values);
   return values;
 }
 
@@ -121,6 +128,8 @@ Program Trace::finish(std::span<const Value> outputs) {
 
 void Trace::require_unfinished() const {
   if (open_.empty()) throw UsageError("the trace has been finished");
+  // It throws if the mode is gone.
+  mode();
 }
 
 Trace::OpenGraph& Trace::open() {
@@ -226,6 +235,7 @@ std::string_view Trace::name_of(const Value& value) const {
 ValueId Trace::capture(const Value& value) {
   const ValueId input = add_input(open_.back(), name_of(value), current(value));
   open_.back().captured.push_back(value);
+  if (!has_known_layout(value)) doubt_layout(handle(open_.back(), input));
   return input;
 }
 
@@ -286,6 +296,7 @@ void Trace::set_outputs(std::span<const Value> outputs) {
   operands.reserve(outputs.size());
   for (const Value& output : outputs) operands.push_back(operand(output));
   open_.back().graph.set_outputs(std::move(operands));
+  open_.back().doubted_outputs = doubts_about(outputs);
 }
 
 }  // namespace detail
@@ -363,6 +374,19 @@ std::vector<Value> Tracer::while_loop(const std::vector<Value>& carried,
                                       const BodyFunction& condition, const BodyFunction& body) {
   return trace_->while_loop(carried, condition, body);
 }
+
+TracedRegion Tracer::last_region() const { return trace_->last_region(); }
+
+std::vector<Value> Tracer::repeat(const TracedRegion& region, const std::vector<Value>& operands) {
+  return trace_->repeat(region, operands);
+}
+
+bool Tracer::can_repeat(const TracedRegion& region, const std::vector<Value>& operands) const {
+  return trace_->why_not_repeat(region, operands).empty();
+}
+
+bool Tracer::has_known_layout(const Value& value) const { return trace_->has_known_layout(value); }
+void Tracer::doubt_layout(const Value& value) { trace_->doubt_layout(value); }
 
 void Tracer::label_nodes(Tag tag, ConstantId annotation) { trace_->label_nodes(tag, annotation); }
 const GraphFacts& Tracer::facts() const { return trace_->facts(); }

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from refold import _private
-from refold._trace import batching, tensors
+from refold._trace import batching, layouts, tensors
 from refold._trace.fakes import INT64_MAX
 from refold._trace.operators import aten
 
@@ -174,6 +174,7 @@ def function_handlers(session: "Session") -> dict[Any, Handler]:
         torch.ops.higher_order.cond: session.control_flow.cond,
         torch.ops.higher_order.while_loop: session.control_flow.while_loop,
         torch.ops.higher_order.invoke_subgraph: session.control_flow.invoke_subgraph,
+        **layouts.function_handlers(session),
         **dict.fromkeys(batching.MARKERS, session.batching.on_marker),
     }
 
@@ -218,6 +219,8 @@ def operator_handler(session: "Session", op: Any) -> Handler | None:
         return run_untraced
     if op is aten.slice.Tensor and session.inputs.declarations.symbols:
         return slice_with_guards
+    if handler := layouts.operator_handler(session, op):
+        return handler
     if op is aten.is_nonzero.default:
         return session.constants.reading(is_nonzero)
     if op is aten.item.default or torch.Tag.data_dependent_output in op.tags:

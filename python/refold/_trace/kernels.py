@@ -89,6 +89,11 @@ class FakeKernels:
                 return fakes.value(self._recorder.spell_scalar(value.node.number))
             return value
 
+        layouts_are_known = all(
+            self._recorder.has_known_layout(value)
+            for value in args
+            if isinstance(value, torch.Tensor)
+        )
         with session.outside():
             fakes = self._current_fakes()
             env = fakes.shape_env
@@ -105,6 +110,10 @@ class FakeKernels:
             except (GuardOnDataDependentSymNode, *_NO_KERNEL) as error:
                 reason = str(error).partition("\n")[0]
                 session.cannot_follow(f"{op}, whose fake kernel says: {reason}")
+            except (RuntimeError, ValueError):
+                if not layouts_are_known:
+                    session.cannot_follow(f"{op} on strides that depend on the kernel that runs")
+                raise
             finally:
                 env.pending_fresh_unbacked_symbols.clear()
             passed = list(args)

@@ -37,6 +37,8 @@ void bind_recorder(nb::module_& module) {
              nb::handle kwargs) { return recorder.dispatch(target, args, kwargs); },
           "mode"_a, "target"_a, "types"_a, "args"_a = nb::tuple(), "kwargs"_a = nb::none())
       .def("record", static_cast<Record>(&Recorder::record))
+      .def("record_with_other_kernel", &Recorder::record_with_other_kernel)
+      .def("has_known_layout", &Recorder::has_known_layout)
       .def("assume", &Recorder::assume)
       .def("add_tensor_input", &Recorder::add_tensor_input, "name"_a, "tensor"_a.none(), "meta"_a,
            "storage_key"_a)

@@ -7,6 +7,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "refold/core/hidden_effects.h"
 #include "refold/logging/error.h"
@@ -195,6 +196,12 @@ nb::object Recorder::record(nb::handle target, const nb::tuple& args, nb::handle
   return record(operator_for(target), args, kwargs);
 }
 
+nb::object Recorder::record_with_other_kernel(nb::handle target, const nb::tuple& args,
+                                              nb::handle kwargs) {
+  with_other_kernel_ = &operator_for(target);
+  return record(target, args, kwargs);
+}
+
 // Where a rule refuses, PyTorch's own kernel decides, and raises its own error if it agrees.
 nb::object Recorder::record(const TorchOperator& op, const nb::tuple& args, nb::handle kwargs) {
   std::optional<std::vector<Value>> results;
@@ -348,6 +355,9 @@ nb::object Recorder::hand_back(const TorchOperator& op, const Operator& schema,
                                const nb::tuple& args, nb::handle kwargs,
                                std::span<const Value> results, bool is_watched) {
   note_writes();
+  if (std::exchange(with_other_kernel_, nullptr) == &op) {
+    for (const Value& result : results) tracer_.doubt_layout(result);
+  }
   const bool changed_metadata = tracer_.facts().nodes.back().changed_metadata;
   const std::vector<Return>& returns = schema.schema.returns;
   const auto object_for = [&](size_t at) {
@@ -361,13 +371,15 @@ nb::object Recorder::hand_back(const TorchOperator& op, const Operator& schema,
     Binding& bound = found->second;
     const FakeTensor before = bound.value.tensor();
     const FakeTensor after = result.tensor();
+    // Under another layout, the result may be a copy.
+    if (!is_written && !tracer_.has_known_layout(bound.value)) return wrap(result);
     if (!is_written && (before.storage != after.storage ||
                         shapes_.canonical(before.meta) != shapes_.canonical(after.meta))) {
       return wrap(result);
     }
     if (is_written && before.meta != after.meta) {
       if (changed_metadata) recipes_.forget_readings(after.storage);
-      recipes_.add_tensor(result, store_->context, readers_);
+      add_recipes(result);
       host_.attr("change_metadata")(self, tensor_factory(after.meta)());
     }
     if (is_written || follows_identity_) rebind(bound, result);
@@ -395,8 +407,15 @@ nb::object Recorder::wrap(const Value& value) {
   return scalar_object(scalar);
 }
 
+// No other tensor's stride may be read from one whose layout is a guess.
+void Recorder::add_recipes(const Value& tensor) {
+  recipes_.add_tensor(
+      tensor, store_->context,
+      tracer_.has_known_layout(tensor) ? readers_ : SizeRecipes::Readers{.size = readers_.size});
+}
+
 nb::object Recorder::new_tensor(const Value& value) {
-  recipes_.add_tensor(value, store_->context, readers_);
+  add_recipes(value);
   nb::object tensor = tensor_factory(value.tensor().meta)();
   bindings_.emplace(tensor.ptr(), Binding{tensor, value});
   return tensor;

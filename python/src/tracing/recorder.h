@@ -44,6 +44,11 @@ class Recorder {
   nb::object dispatch(nb::handle target, const nb::tuple& args, nb::handle kwargs);
   /// As `dispatch`, but past the operator's handler.
   nb::object record(nb::handle target, const nb::tuple& args, nb::handle kwargs);
+  /// As `record`, for a call whose kernel is not the one that the rule assumes.
+  nb::object record_with_other_kernel(nb::handle target, const nb::tuple& args, nb::handle kwargs);
+  bool has_known_layout(nb::handle tensor) {
+    return tracer_.has_known_layout(binding(tensor).value);
+  }
   /// Records a call with these results: for a tensor its metadata and the position of the parameter
   /// that it aliases, or -1, and for a scalar its spelling.
   nb::object assume(nb::handle target, const nb::tuple& args, nb::handle kwargs,
@@ -122,6 +127,7 @@ class Recorder {
   nb::object hand_back(const TorchOperator& op, const Operator& schema, const nb::tuple& args,
                        nb::handle kwargs, std::span<const Value> results, bool is_watched);
   nb::object wrap(const Value& value);
+  void add_recipes(const Value& tensor);
   nb::object new_tensor(const Value& value);
   nb::handle tensor_factory(MetaId meta);
   void note_writes();
@@ -152,6 +158,7 @@ class Recorder {
   const Function* function_ = nullptr;
   bool any_autocast_ = false;
   bool is_batching_ = false;
+  const TorchOperator* with_other_kernel_ = nullptr;
 
   // Each tensor stays alive until the end, so that its address names it.
   std::unordered_map<PyObject*, Binding> bindings_;

@@ -35,12 +35,14 @@ void SizeRecipes::add_arithmetic(const Argument& result, const TorchOperator& op
 
 void SizeRecipes::add_tensor(const Value& tensor, const Context& context, const Readers& readers) {
   const MetaId id = tensor.tensor().meta;
-  if (!is_symbolic(id) || !seen_.insert(id).second) return;
+  if (!is_symbolic(id) || seen_.contains(id)) return;
   const TensorMeta& meta = context.meta(id);
-  for (size_t at = 0; at < meta.sizes.size(); ++at) {
+  for (size_t at = 0; at < meta.sizes.size(); ++at)
     add(meta.sizes[at], {readers.size, {Argument(at)}, 1, tensor});
+  if (readers.stride == nullptr) return;
+  seen_.insert(id);
+  for (size_t at = 0; at < meta.sizes.size(); ++at)
     add(meta.strides[at].with_origin(from_stride), {readers.stride, {Argument(at)}, 1, tensor});
-  }
   add(meta.offset.with_origin(from_stride), {readers.offset, {}, 0, tensor});
 }
 

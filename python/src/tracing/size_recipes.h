@@ -38,6 +38,7 @@ class SizeRecipes {
   void add_value(const Argument& scalar, const Value& value, bool from_inputs);
   void add_arithmetic(const Argument& result, const TorchOperator& op,
                       std::span<const Argument> operands);
+  /// Without a reader of strides, only the sizes are added.
   void add_tensor(const Value& tensor, const Context& context, const Readers& readers);
 
   /// Drops what would be read from `storage`, whose tensor has other metadata now.
