@@ -189,15 +189,19 @@ def generator_state():
 REFUSALS = (RuntimeError, IndexError, TypeError, ValueError, AssertionError)
 
 
-def observe(call):
-    """Runs the call, which may change its tensors. None if PyTorch refuses it."""
-    storages = {}
-    request = {
+def request_for(call, storages):
+    return {
         "op": name_of(call.op),
         "arguments": described(call.arguments, storages),
         "grad_enabled": call.grad_enabled,
         "autocast": call.autocast,
     }
+
+
+def observe(call):
+    """Runs the call, which may change its tensors. None if PyTorch refuses it."""
+    storages = {}
+    request = request_for(call, storages)
     tensors = tensors_in(call.arguments)
     before = [(t, storages[storage_id(t)], contents(t), version_of(t)) for t in tensors]
     state = generator_state()

@@ -6,12 +6,14 @@ import itertools
 import math
 import operator
 import random
+import re
 
 import pytest
 import rule_driver
 import torch
 from aten_calls import (
     DEVICE,
+    Call,
     default_of,
     described,
     is_marked_written,
@@ -19,9 +21,13 @@ from aten_calls import (
     observe,
     operator_named,
     parameters_of,
+    request_for,
+    tensors_in,
 )
+from broken_calls import broken_calls
 from derived_calls import calls_from_kin, stem, variants
 from opinfo_calls import EFFORT, recorded_calls, related_calls
+from torch._subclasses import FakeTensorMode
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -151,6 +157,61 @@ def test_rule_agrees_with_real_tensors(name):
         assert any(real.changed or real.bumped for _, real in pairs), "it never writes"
     if any(ruled["draws"] for ruled, _ in pairs):
         assert any(real.draws for _, real in pairs), "it never draws"
+
+
+# Operators that refuse by their arguments alone, and whose kernels check before they read.
+STRICT = re.compile(
+    r"aten\.(group_norm|rrelu|\w+_cell|conv(_transpose)?\dd|convolution|upsample_\w+\dd|im2col|col2im"
+    r"|(reflection|replication)_pad\dd|(fractional|adaptive)_max_pool\dd|grid_sampler|[cp]dist"
+    r"|binary_cross_entropy(_with_logits)?|smooth_l1_loss|searchsorted|(nan)?quantile|histc|histogram"
+    r"|mvlgamma|polygamma|normal\.\w+_float|fill_diagonal_|is_nonzero|ormqr|linalg_(qr|norm|matrix_norm)"
+    r"|_chunk_cat|combinations|triangular_solve)(\.\w+)?"
+)
+
+
+@pytest.mark.parametrize("name", list(filter(STRICT.fullmatch, TENSOR_RULES)))
+def test_rule_refuses_what_pytorch_refuses(name):
+    choice = random.Random(name)
+    calls = recorded_calls().get(name) or calls_from_kin(
+        operator_named(name), related_calls()[stem(name)], 8, choice
+    )
+    calls = [call for call in calls if all(t.numel() for t in tensors_in(call.arguments))]
+    valid = [
+        call for call in choice.sample(calls, min(len(calls), 3 * EFFORT)) if observe(call.copy())
+    ]
+    refused = [
+        (change, request_for(call, {}))
+        for change, call in itertools.chain.from_iterable(map(broken_calls, valid))
+        if observe(call.copy()) is None
+    ]
+    assert refused, "no change breaks the call"
+    outcomes = rule_driver.ask(requests=[request for _, request in refused])
+    accepted = [
+        f"{change}: {shown(request['arguments'])}"
+        for (change, request), ruled in zip(refused, outcomes, strict=True)
+        if "results" in ruled
+    ]
+    assert not accepted, "\n".join(accepted[:5])
+
+
+@pytest.mark.parametrize("name", ["aten._fft_c2c", "aten._fft_r2c", "aten._fft_c2r"])
+def test_cuda_transforms_agree_with_fake_tensors(name):
+    """PyTorch's fake kernels follow cuFFT's steps, and need no GPU."""
+    choice, seen = random.Random(name), []
+    dtype = torch.float32 if name.endswith("r2c") else torch.complex64
+    with FakeTensorMode():
+        for _ in range(40):
+            order = choice.sample(range(5), 5)
+            signal = torch.empty_permuted((2, 3, 4, 5, 6), order, dtype=dtype, device="cuda:0")
+            dims = choice.choice([sorted, list])(choice.sample(range(5), choice.randint(1, 5)))
+            last = (
+                2 * (signal.size(dims[-1]) - 1) if name.endswith("c2r") else choice.random() < 0.7
+            )
+            call, storages = Call(operator_named(name), [signal, dims, 0, last]), {}
+            seen.append((request_for(call, storages), described(call.run(), storages)))
+    outcomes = rule_driver.ask(requests=[request for request, _ in seen])
+    for ruled, (request, fake) in zip(outcomes, seen, strict=True):
+        assert not any(tensor_differences(ruled["results"][0], fake)), shown(request["arguments"])
 
 
 def test_schemas_are_those_of_pytorch():

@@ -70,7 +70,12 @@ TensorPair log_sigmoid_forward(RuleContext& rule, const Tensor& self) {
 }
 
 Tensor rrelu(RuleContext& rule, const Tensor& self) {
-  require_ordered(rule, argument_named(rule, "lower"), argument_named(rule, "upper"));
+  // The composite checks its bounds, and the kernel its noise.
+  if (rule.tensors().size() == 1) {
+    require_ordered(rule, argument_named(rule, "lower"), argument_named(rule, "upper"));
+  } else {
+    rule.require_shape(rule.tensors()[1], self.sizes);
+  }
   require_floating(rule, self);
   return rule.contiguous(self.sizes, self.dtype);
 }

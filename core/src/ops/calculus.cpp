@@ -54,7 +54,11 @@ Tensor derivative(RuleContext& rule, const Tensor& self, const Tensor* positions
                   int64_t edge_order) {
   rule.require(self.size(dim) > edge_order, "dimension {} of {} is too short for edges of order {}",
                dim, self, edge_order);
-  if (positions != nullptr) rule.require_shape(*positions, {self.size(dim)});
+  if (positions != nullptr) {
+    rule.require_rank(*positions, 1);
+    if (!same_sizes(positions->sizes, {self.size(dim)}))
+      rule.unsupported("the positions {} do not match dimension {} of {}", *positions, dim, self);
+  }
   const DType dtype = to_inexact(rule, result_type(rule, {&self, positions}));
   const auto differences = [&](Size length) {
     const Tensor part = narrow(rule, self, dim, 0, length);

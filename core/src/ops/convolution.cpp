@@ -73,6 +73,12 @@ Tensor convolution(RuleContext& rule, const Tensor& input, const Tensor& weight,
                input, weight);
   rule.same_dtype(input, weight);
   const int64_t dims = weight.rank() - 2;
+  if (!has_zero(input.sizes.first(2))) {
+    rule.require(!has_zero(input.sizes), "only the batch or the channels of {} may be empty",
+                 input);
+    rule.require(!has_zero(weight.sizes), "the weight {} is empty", weight);
+  }
+  const Sizes extras = per_dimension(rule, output_padding, dims, 0, "output_padding");
   const Sizes steps = per_dimension(rule, stride, dims, 1, "stride");
   const Sizes pads = per_dimension(rule, padding, dims, 0, "padding");
   const Sizes gaps = per_dimension(rule, dilation, dims, 1, "dilation");
@@ -85,7 +91,7 @@ Tensor convolution(RuleContext& rule, const Tensor& input, const Tensor& weight,
     const Size span = window_span(weight.size(d + 2), gaps[d]);
     const Size size = input.size(d + 2);
     if (transposed) {
-      const Size extra = per_dimension(rule, output_padding, dims, 0, "output_padding")[d];
+      const Size extra = extras[d];
       rule.require(extra < max(steps[d], gaps[d]),
                    "output_padding {} must be below the stride or the dilation", output_padding);
       sizes.push_back((size - 1) * steps[d] - 2 * pads[d] + span + extra);

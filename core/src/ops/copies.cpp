@@ -115,7 +115,11 @@ void add_copies(Registry& registry) {
   registry.add("fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)", fill_in_place,
                Traits::mixed_devices);
   registry.add("fill_diagonal_(Tensor(a!) self, Scalar fill_value, bool wrap=False) -> Tensor(a!)",
-               fill_in_place);
+               [](RuleContext& rule, const Tensor& self) {
+                 rule.require_rank(self, 2, INT64_MAX);
+                 if (self.rank() > 2) rule.require_shape(self, Sizes(self.rank(), self.size(0)));
+                 return fill_in_place(rule, self);
+               });
   registry.add("zero_(Tensor(a!) self) -> Tensor(a!)", fill_in_place);
   registry.add("resolve_conj(Tensor(a) self) -> Tensor(a)", resolve<&Tensor::conjugate>);
   registry.add("resolve_neg(Tensor(a) self) -> Tensor(a)", resolve<&Tensor::negative>);

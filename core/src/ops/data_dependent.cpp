@@ -4,6 +4,7 @@
 #include "call.h"
 #include "ops/broadcast.h"
 #include "ops/family.h"
+#include "ops/options.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
 #include "ops/views.h"
@@ -118,6 +119,7 @@ Tensor repeat_by_tensor(RuleContext& rule, const Tensor& self, const Tensor& rep
 Tensor bincount(RuleContext& rule, const Tensor& self, const Tensor* weights, Size least) {
   rule.require_rank(self, 1);
   rule.require(is_integer(self.dtype), "expected integers, but got {}", self.dtype);
+  require_at_least(rule, "minlength", 0);
   DType dtype = DType::int64;
   if (weights != nullptr) {
     rule.require_shape(*weights, self.sizes);
@@ -138,7 +140,10 @@ Size size_from_data(RuleContext& rule, std::optional<Size> most) {
 
 void add_data_dependent(Registry& registry) {
   registry.add({"item", "_local_scalar_dense"}, "(Tensor self) -> Scalar", item);
-  registry.add("is_nonzero(Tensor self) -> bool", truth_from_data);
+  registry.add("is_nonzero(Tensor self) -> bool", [](RuleContext& rule, const Tensor& self) {
+    rule.require_equal(self.numel(), 1, "expected one element, but got {}", self);
+    return truth_from_data(rule);
+  });
   registry.add("equal(Tensor self, Tensor other) -> bool", truth_from_data);
   registry.add({"nonzero", "argwhere"}, "(Tensor self) -> Tensor", nonzero);
   registry.add("nonzero_numpy(Tensor self) -> Tensor[]", nonzero_as_tuple);

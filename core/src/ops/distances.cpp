@@ -1,6 +1,7 @@
 // Distances and similarities between vectors.
 #include "ops/broadcast.h"
 #include "ops/family.h"
+#include "ops/options.h"
 #include "ops/promotion.h"
 #include "ops/reductions.h"
 
@@ -11,6 +12,10 @@ Tensor cdist(RuleContext& rule, const Tensor& a, const Tensor& b) {
   rule.require_rank(a, 2, INT64_MAX);
   rule.require_rank(b, 2, INT64_MAX);
   require_floating(rule, a);
+  require_at_least(rule, "p", 0);
+  const Argument mode = argument_named(rule, "compute_mode");
+  const double choice = real_value(mode).value_or(0);
+  rule.require(choice >= 0 && choice <= 2, "the compute_mode {} is unknown", mode);
   rule.require_equal(a.size(-1), b.size(-1), "the vectors of {} and {} differ in length", a, b);
   Sizes sizes = broadcast(rule, a.sizes.drop_last(2), b.sizes.drop_last(2));
   sizes.append({a.size(-2), b.size(-2)});
@@ -19,6 +24,7 @@ Tensor cdist(RuleContext& rule, const Tensor& a, const Tensor& b) {
 
 Tensor pdist(RuleContext& rule, const Tensor& self) {
   rule.require_rank(self, 2);
+  require_at_least(rule, "p", 0);
   require_floating(rule, self);
   return rule.contiguous({floor_div(self.size(0) * (self.size(0) - 1), 2)}, self.dtype);
 }
@@ -48,6 +54,7 @@ void add_distances(Registry& registry) {
       });
   registry.add("cosine_similarity(Tensor x1, Tensor x2, int dim=1, float eps=1e-08) -> Tensor",
                [](RuleContext& rule, const Tensor& a, const Tensor& b, int64_t dim) {
+                 require_at_least(rule, "eps", 0);
                  return norm_of_difference(rule, a, b, {dim}, false);
                });
 }

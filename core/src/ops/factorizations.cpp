@@ -2,6 +2,7 @@
 #include "ops/family.h"
 #include "ops/gradients.h"
 #include "ops/matrices.h"
+#include "ops/options.h"
 #include "ops/strides.h"
 #include "ops/views.h"
 
@@ -97,13 +98,14 @@ Tensor reflected(RuleContext& rule, const Tensor& reflectors, const Tensor& scal
   sizes.append(other.sizes.last(2));
   sizes[other.rank() - (is_left ? 2 : 1)] = reflectors.size(-2);
   rule.require_shape(other, sizes);
+  rule.require_equal(scales.size(-1), shorter_side(reflectors),
+                     "expected a scale for each reflector in {}, but got {}", reflectors, scales);
   rule.same_dtype(reflectors, other);
   return column_major_copy(rule, other);
 }
 
 TensorPair qr_decomposition(RuleContext& rule, const Tensor& self, std::string_view mode) {
-  rule.require(mode == "reduced" || mode == "complete" || mode == "r",
-               "the mode must be reduced, complete or r, but is {}", mode);
+  require_one_of(rule, "mode", {"reduced", "complete", "r"});
   const List<Size> batch = batch_of(rule, self);
   const Size inner = mode == "complete" ? self.size(-2) : shorter_side(self);
   return {mode == "r" ? omitted_factor(rule, self)
@@ -111,21 +113,20 @@ TensorPair qr_decomposition(RuleContext& rule, const Tensor& self, std::string_v
           column_major(rule, batch, inner, self.size(-1), self.dtype)};
 }
 
-TensorPair hermitian_eigen_kernel(RuleContext& rule, const Tensor& self, std::string_view triangle,
+TensorPair hermitian_eigen_kernel(RuleContext& rule, const Tensor& self, Unused /*UPLO*/,
                                   bool has_vectors) {
-  rule.require(triangle == "L" || triangle == "U" || triangle == "l" || triangle == "u",
-               "UPLO must be L or U, but is {}", triangle);
+  require_one_of(rule, "UPLO", {"L", "U", "l", "u"});
   const List<Size> batch = batch_of_square(rule, self);
   return {vectors_for(rule, batch, self.size(-1), to_real(self.dtype)),
           has_vectors ? column_major_copy(rule, self) : omitted_factor(rule, self)};
 }
 
-TensorPair hermitian_eigen(RuleContext& rule, const Tensor& self, std::string_view triangle) {
-  return hermitian_eigen_kernel(rule, self, triangle, true);
+TensorPair hermitian_eigen(RuleContext& rule, const Tensor& self) {
+  return hermitian_eigen_kernel(rule, self, {}, true);
 }
 
-Tensor hermitian_eigenvalues(RuleContext& rule, const Tensor& self, std::string_view triangle) {
-  return hermitian_eigen(rule, self, triangle)[0];
+Tensor hermitian_eigenvalues(RuleContext& rule, const Tensor& self) {
+  return hermitian_eigen(rule, self)[0];
 }
 
 Tensor eigenvalues(RuleContext& rule, const Tensor& self) {

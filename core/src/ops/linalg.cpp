@@ -111,7 +111,10 @@ void logarithm_kernel(RuleContext& rule, const Tensor& self) {
 
 Tensor pseudo_inverse(RuleContext& rule, const Tensor& self) {
   const bool is_hermitian = argument_named(rule, "hermitian") == Argument(true) && !is_empty(self);
-  const List<Size> batch = is_hermitian ? batch_of_square(rule, self) : batch_of(rule, self);
+  Sizes batch = is_hermitian ? batch_of_square(rule, self) : batch_of(rule, self);
+  for (const Tensor& tolerance : rule.tensors().drop_first(1)) {
+    if (!is_empty(self)) batch = broadcast(rule, batch, tolerance.sizes);
+  }
   return with_grad_from(row_major(rule, batch, self.size(-1), self.size(-2), self.dtype), {&self});
 }
 

@@ -19,6 +19,7 @@ Tensor reduced_loss(RuleContext& rule, const Tensor& each) {
 }
 
 Tensor elementwise_loss(RuleContext& rule, const Tensor& self, const Tensor& target) {
+  require_at_least(rule, "beta", 0);
   const Tensor each = arithmetic(rule, self, target);
   require_floating(rule, each);
   return reduced_loss(rule, each);
@@ -36,9 +37,10 @@ Tensor l1_loss(RuleContext& rule, const Tensor& self, const Tensor& target) {
 }
 
 // These are computed in place in a tensor like their input.
-Tensor input_shaped_loss(RuleContext& rule, const Tensor& self, const Tensor& target) {
+Tensor input_shaped_loss(RuleContext& rule, const Tensor& self) {
   require_floating(rule, self);
-  require_expandable(rule, target, self.sizes);
+  // The target and the weights.
+  for (const Tensor& other : rule.tensors()) require_expandable(rule, other, self.sizes);
   return reduced_loss(rule, rule.like(self, self.dtype));
 }
 
@@ -76,16 +78,18 @@ TensorPair nll_loss_forward(RuleContext& rule, const Tensor& self, const Tensor&
 
 Tensor cross_entropy(RuleContext& rule, const Tensor& self, const Tensor& target,
                      const Tensor* weight) {
+  const double smoothing = real_value(argument_named(rule, "label_smoothing")).value_or(0);
+  rule.require(smoothing <= 1, "label_smoothing must be at most 1, but is {}", smoothing);
   if (!is_floating(target.dtype)) return nll_loss(rule, self, target, weight);
   rule.require_shape(target, self.sizes);
+  rule.require(real_value(argument_named(rule, "ignore_index")).value_or(-1) < 0,
+               "probabilities as targets have no index to ignore");
   return reduced_loss(rule, rule.contiguous(sample_sizes(rule, self, weight),
                                             result_type(rule, {&self, &target, weight})));
 }
 
 Tensor margin_ranking_loss(RuleContext& rule, const Tensor& a, const Tensor& b,
                            const Tensor& target) {
-  rule.require(a.rank() == b.rank() && a.rank() == target.rank(), "{}, {} and {} differ in rank", a,
-               b, target);
   const Tensor each = arithmetic(rule, rule.like(target, target.dtype), arithmetic(rule, a, b));
   return reduced_loss(rule, cast(rule, each, to_inexact(rule, each.dtype)));
 }
@@ -211,7 +215,8 @@ void add_losses(Registry& registry) {
       "binary_cross_entropy_with_logits(Tensor self, Tensor target, Tensor? weight=None, Tensor? "
       "pos_weight=None, int reduction=Mean) -> Tensor",
       [](RuleContext& rule, const Tensor& self, const Tensor& target) {
-        return input_shaped_loss(rule, target, self);
+        rule.require_shape(self, broadcast(rule, self.sizes, target.sizes));
+        return input_shaped_loss(rule, target);
       });
   registry.add(
       "margin_ranking_loss(Tensor input1, Tensor input2, Tensor target, float margin=0.0, int "

@@ -1,5 +1,7 @@
 #include "ops/options.h"
 
+#include <algorithm>
+
 #include "call.h"
 #include "devices.h"
 
@@ -24,6 +26,25 @@ void require_ordered(RuleContext& rule, const Argument& low, const Argument& hig
   const std::optional<double> to = real_value(high);
   rule.require(!from || !to || *from <= *to, "the lower bound {} is above the upper bound {}", low,
                high);
+}
+
+void require_at_least(RuleContext& rule, std::string_view name, double least) {
+  const Argument given = argument_named(rule, name);
+  rule.require(real_value(given).value_or(least) >= least, "{} must be at least {}, but is {}",
+               name, least, given);
+}
+
+void require_probability(RuleContext& rule, std::string_view name) {
+  const Argument given = argument_named(rule, name);
+  const double value = real_value(given).value_or(0);
+  rule.require(value >= 0 && value <= 1, "{} must be from 0 to 1, but is {}", name, given);
+}
+
+void require_one_of(RuleContext& rule, std::string_view name, List<std::string_view> choices) {
+  const Argument given = argument_named(rule, name);
+  rule.require(
+      given.kind() != ArgumentKind::string || std::ranges::count(choices, given.text()) > 0,
+      "the {} {} is unknown", name, given);
 }
 
 std::optional<DType> dtype_option(RuleContext& rule) {

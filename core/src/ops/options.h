@@ -12,6 +12,10 @@ Argument argument_named(RuleContext& rule, std::string_view name);
 std::optional<double> real_value(const Argument& number);
 /// Fails if `low` is known to be above `high`.
 void require_ordered(RuleContext& rule, const Argument& low, const Argument& high);
+/// These fail if the call's argument of that name is known to be another. None always passes.
+void require_at_least(RuleContext& rule, std::string_view name, double least);
+void require_probability(RuleContext& rule, std::string_view name);
+void require_one_of(RuleContext& rule, std::string_view name, List<std::string_view> choices);
 
 /// The call's `dtype`, if it gives one.
 std::optional<DType> dtype_option(RuleContext& rule);

@@ -37,6 +37,12 @@ Tensor pad_border(RuleContext& rule, const Tensor& self, List<Size> pad) {
   rule.require(dims >= 1 && dims <= 3, "expected 2, 4 or 6 amounts of padding, but got {}", pad);
   rule.require_rank(self, dims + 1, dims + 2);
   const Sizes sizes = padded_sizes(rule, self, pad);
+  if (border != Border::circular) {
+    rule.require(!has_zero(self.sizes.last(dims + 1)), "only the batch of {} may be empty", self);
+  }
+  if (border == Border::replicate) {
+    rule.require(!has_zero(sizes.last(dims)), "the padding {} leaves nothing of {}", pad, self);
+  }
   for (int64_t i = 0; i < pad.size() && border != Border::replicate; ++i) {
     const Size most = self.size(-1 - i / 2) - (border == Border::reflect ? 1 : 0);
     rule.require(pad[i] <= most, "the padding {} is too wide for {}", pad, self);

@@ -8,6 +8,8 @@ namespace {
 
 Size patch_count(RuleContext& rule, List<Size> image, List<Size> kernel, List<Size> dilation,
                  List<Size> padding, List<Size> stride) {
+  for (const List<Size> pair : {kernel, dilation, padding, stride})
+    rule.require(pair.size() == 2, "expected 2 values, but got {}", pair);
   Size count = 1;
   for (int64_t d = 0; d < 2; ++d) {
     const Size room = image[d] + 2 * per_dimension(rule, padding, 2, 0, "padding")[d] -
@@ -22,6 +24,7 @@ Size patch_count(RuleContext& rule, List<Size> image, List<Size> kernel, List<Si
 Tensor im2col(RuleContext& rule, const Tensor& self, List<Size> kernel, List<Size> dilation,
               List<Size> padding, List<Size> stride) {
   rule.require_rank(self, 3, 4);
+  rule.require(!has_zero(self.sizes.last(3)), "only the batch of {} may be empty", self);
   Sizes sizes(self.sizes.drop_last(2));
   sizes.back() *= kernel[0] * kernel[1];
   sizes.push_back(patch_count(rule, self.sizes.last(2), kernel, dilation, padding, stride));
@@ -31,6 +34,7 @@ Tensor im2col(RuleContext& rule, const Tensor& self, List<Size> kernel, List<Siz
 Tensor col2im(RuleContext& rule, const Tensor& self, List<Size> image, List<Size> kernel,
               List<Size> dilation, List<Size> padding, List<Size> stride) {
   rule.require_rank(self, 2, 3);
+  rule.require(!has_zero(self.sizes.last(2)), "only the batch of {} may be empty", self);
   rule.require(image.size() == 2, "expected 2 output sizes, but got {}", image);
   const char* const message = "{} does not hold the patches {} of the image {}";
   rule.require_equal(self.size(-1), patch_count(rule, image, kernel, dilation, padding, stride),
@@ -61,6 +65,9 @@ Tensor pixel_shuffle(RuleContext& rule, const Tensor& self, Size factor) {
       rule.require_equal(mod(size, by), 0, "{} does not divide by the factor {}", self, factor);
     size = shrinks ? floor_div(size, by) : size * by;
   }
+  // The CPU kernel copies an empty tensor as it is.
+  if (to_channels && self.device.kind == DeviceKind::cpu && has_zero(self.sizes))
+    return rule.like(self, self.dtype);
   return shuffled(rule, self, sizes);
 }
 

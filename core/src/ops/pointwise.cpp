@@ -5,6 +5,7 @@
 #include "ops/broadcast.h"
 #include "ops/copies.h"
 #include "ops/family.h"
+#include "ops/options.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
 
@@ -246,10 +247,14 @@ void add_unary_operators(Registry& registry) {
   registry.add(
       "mvlgamma(Tensor self, int p) -> Tensor",
       [](RuleContext& rule, const Tensor& self) {
+        require_at_least(rule, "p", 1);
         return rule.contiguous(self.sizes, to_inexact(rule, self.dtype));
       },
       Also::in_place);
-  registry.add("polygamma(int n, Tensor self) -> Tensor", of_tensors<real_to_float>);
+  registry.add("polygamma(int n, Tensor self) -> Tensor", [](RuleContext& rule) {
+    require_at_least(rule, "n", 0);
+    return of_tensors<real_to_float>(rule);
+  });
   registry.add(
       "nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor",
       of_tensors<same>, Also::in_place);

@@ -117,6 +117,10 @@ Tensor adapted(RuleContext& rule, const Tensor& self, int64_t dims, List<Size> o
 
 template <int64_t dims>
 Tensor adaptive_avg_kernel(RuleContext& rule, const Tensor& self, List<Size> output) {
+  if (dims == 3) {
+    rule.require(self.rank() == 0 || !has_zero(self.sizes.drop_first(1)),
+                 "only the batch of {} may be empty", self);
+  }
   return adapted(rule, self, dims, output, self.dtype);
 }
 
@@ -133,16 +137,25 @@ Tensor adaptive_avg_pool(RuleContext& rule, const Tensor& self, List<Size> outpu
 
 template <int64_t dims>
 TensorPair adaptive_max_pool(RuleContext& rule, const Tensor& self, List<Size> output) {
-  leading_sizes(rule, self, dims);
+  rule.require_rank(self, dims + 1, dims + 2);
+  rule.require(!has_zero(self.sizes.drop_first(1)), "only the batch of {} may be empty", self);
   return {adapted(rule, self, dims, output, self.dtype),
           adapted(rule, self, dims, output, DType::int64)};
 }
 
 template <int64_t dims>
 TensorPair fractional_max_pool(RuleContext& rule, const Tensor& self, List<Size> kernel,
-                               List<Size> output) {
+                               List<Size> output, const Tensor& samples) {
   const Sizes sizes = adaptive_sizes(rule, self, dims, output);
+  rule.require(!has_zero(self.sizes.drop_first(1)), "only the batch of {} may be empty", self);
+  rule.require(kernel.size() == dims, "expected {} kernel sizes, but got {}", dims, kernel);
+  if (!has_zero(sizes)) {
+    rule.require_shape(samples, {samples.size(0), self.size(-dims - 1), dims});
+    rule.require(samples.size(0) >= (self.rank() == dims + 2 ? self.size(0) : 1),
+                 "the samples {} are too few for {}", samples, self);
+  }
   for (int64_t d = 0; d < dims; ++d) {
+    rule.require(kernel[d] > 0, "the kernel {} is empty", kernel);
     rule.require(output[d] + kernel[d] - 1 <= self.size(d - dims),
                  "the kernel {} is too large for {}", kernel, self);
   }

@@ -2,16 +2,13 @@
 #include "ops/broadcast.h"
 #include "ops/factories.h"
 #include "ops/family.h"
+#include "ops/gradients.h"
 #include "ops/options.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
 
 namespace refold::ops {
 namespace {
-
-void require_probability(RuleContext& rule, double p) {
-  rule.require(p >= 0 && p <= 1, "the probability must be from 0 to 1, but is {}", p);
-}
 
 Tensor drawn_floats(RuleContext& rule, List<Size> sizes) {
   Tensor result = new_tensor(rule, sizes);
@@ -22,6 +19,11 @@ Tensor drawn_floats(RuleContext& rule, List<Size> sizes) {
 Tensor drawn_integers(RuleContext& rule, Size low, Size high, List<Size> sizes) {
   rule.require(low < high, "there is no integer from {} up to {}", low, high);
   return with_options(rule, rule.contiguous(sizes, dtype_option(rule).value_or(DType::int64)));
+}
+
+Tensor integers_like(RuleContext& rule, const Tensor& self, Size low, Size high) {
+  rule.require(low < high, "there is no integer from {} up to {}", low, high);
+  return new_tensor_like(rule, self);
 }
 
 Tensor redrawn(RuleContext& rule, const Tensor& self) { return rule.like(self, self.dtype); }
@@ -37,7 +39,7 @@ Tensor redrawn_with_scale(RuleContext& rule, const Tensor& self) {
 }
 
 Tensor dropout(RuleContext& rule, const Tensor& input, double p, bool train) {
-  require_probability(rule, p);
+  require_probability(rule, "p");
   if (p == 0 || !train || known(input.numel() == 0)) return input;
   return elementwise(rule, {&input}, input.dtype);
 }
@@ -49,6 +51,10 @@ Tensor feature_dropout(RuleContext& rule, const Tensor& input, double p, bool tr
 }
 
 TensorPair native_dropout(RuleContext& rule, const Tensor& input) {
+  // The CPU kernel hands an empty input back, with a mask of its own dtype.
+  if (input.device.kind == DeviceKind::cpu && has_zero(input.sizes))
+    return {input, without_grad(rule.like(input, input.dtype))};
+  if (!(argument_named(rule, "train") == Argument(false))) require_probability(rule, "p");
   return {rule.like(input, input.dtype), rule.like(input, DType::boolean)};
 }
 
@@ -65,6 +71,7 @@ Tensor multinomial(RuleContext& rule, const Tensor& self, Size samples, bool rep
 }
 
 Tensor normal_of_tensors(RuleContext& rule) {
+  require_at_least(rule, "std", 0);
   const List<Tensor> given = rule.tensors();
   return rule.contiguous(broadcast(rule, given[0].sizes, given.back().sizes), given[0].dtype);
 }
@@ -90,9 +97,12 @@ void add_random(Registry& registry) {
       "(SymInt[] size, *, Generator? generator, " REFOLD_DRAWN, drawn_floats);
   registry.add({"rand_like", "randn_like"}, "(Tensor self, " REFOLD_DRAWN_LIKE, new_tensor_like,
                Traits::random | Traits::no_grad);
-  add({"randint_like"}, "(Tensor self, SymInt high, " REFOLD_DRAWN_LIKE, new_tensor_like);
+  add({"randint_like"}, "(Tensor self, SymInt high, " REFOLD_DRAWN_LIKE,
+      [](RuleContext& rule, const Tensor& self, Size high) {
+        return integers_like(rule, self, 0, high);
+      });
   add({"randint_like.low_dtype"}, "(Tensor self, SymInt low, SymInt high, " REFOLD_DRAWN_LIKE,
-      new_tensor_like);
+      integers_like);
   add({"randint"}, "(SymInt high, SymInt[] size, " REFOLD_DRAWN_INTEGERS,
       [](RuleContext& rule, Size high, List<Size> sizes) {
         return drawn_integers(rule, 0, high, sizes);
@@ -109,6 +119,7 @@ void add_random(Registry& registry) {
   add({"normal.float_float"},
       "(float mean, float std, SymInt[] size, *, Generator? generator=None, " REFOLD_DRAWN,
       [](RuleContext& rule, Unused, Unused, List<Size> sizes) {
+        require_at_least(rule, "std", 0);
         return drawn_floats(rule, sizes);
       });
   const Rule drawn_contiguous = [](RuleContext& rule, const Tensor& self) {
@@ -116,11 +127,17 @@ void add_random(Registry& registry) {
   };
   add({"bernoulli"}, "(Tensor self, " REFOLD_GENERATOR, drawn_contiguous);
   add({"bernoulli.p"}, "(Tensor self, float p, " REFOLD_GENERATOR, drawn_contiguous);
-  add({"bernoulli.Tensor"}, "(Tensor self, Tensor p, " REFOLD_GENERATOR, redrawn, Also::in_place);
+  add(
+      {"bernoulli.Tensor"}, "(Tensor self, Tensor p, " REFOLD_GENERATOR,
+      [](RuleContext& rule, const Tensor& self, const Tensor& p) {
+        require_expandable(rule, p, self.sizes);
+        return redrawn(rule, self);
+      },
+      Also::in_place);
   add({"bernoulli_.float"},
       "(Tensor(a!) self, float p=0.5, *, Generator? generator=None) -> Tensor(a!)",
-      [](RuleContext& rule, const Tensor& self, double p) {
-        require_probability(rule, p);
+      [](RuleContext& rule, const Tensor& self) {
+        require_probability(rule, "p");
         return self;
       });
   add({"poisson"}, "(Tensor self, Generator? generator=None) -> Tensor", drawn_contiguous);

@@ -1,6 +1,7 @@
 // Recurrent layers over padded sequences, and their single steps.
 #include "ops/broadcast.h"
 #include "ops/family.h"
+#include "ops/options.h"
 #include "ops/strides.h"
 #include "ops/views.h"
 
@@ -9,12 +10,12 @@ namespace {
 
 // An RNN has one gate, a GRU three and an LSTM four. Each weight stacks them in its rows.
 template <int64_t gates>
-void require_gate_weights(RuleContext& rule, Size features, Size hidden, Size fed_back,
+void require_gate_weights(RuleContext& rule, Size batch, Size features, Size hidden, Size fed_back,
                           List<const Tensor*> weights) {
   rule.require_shape(*weights[0], {gates * hidden, features});
   rule.require_shape(*weights[1], {gates * hidden, fed_back});
   for (const Tensor* bias : weights.drop_first(2)) {
-    if (bias != nullptr) require_expandable(rule, *bias, {1, gates * hidden});
+    if (bias != nullptr) require_expandable(rule, *bias, {batch, gates * hidden});
   }
 }
 
@@ -34,6 +35,8 @@ void recurrent_layers(RuleContext& rule, const Tensor& input, List<Tensor> state
     rule.require_shape(state, {Size(directions) * layers, batch, state.size(2)});
     rule.same_dtype(input, state);
   }
+  if (layers > 1 && argument_named(rule, "train") == Argument(true))
+    require_probability(rule, "dropout");
   // An LSTM whose two states differ in size has one more weight, which projects.
   const Size hidden = states.back().size(2);
   const Size fed_back = states[0].size(2);
@@ -45,7 +48,7 @@ void recurrent_layers(RuleContext& rule, const Tensor& input, List<Tensor> state
   for (int64_t cell = 0; cell < layers * directions; ++cell) {
     const List<Tensor> own = parameters.drop_first(cell * each).first(each);
     require_gate_weights<gates>(
-        rule, cell < directions ? input.size(2) : directions * fed_back, hidden, fed_back,
+        rule, batch, cell < directions ? input.size(2) : directions * fed_back, hidden, fed_back,
         {&own[0], &own[1], has_biases ? &own[2] : nullptr, has_biases ? &own[3] : nullptr});
     if (projects) rule.require_shape(own.back(), {fed_back, hidden});
   }
@@ -69,7 +72,7 @@ Tensor next_state(RuleContext& rule, const Tensor& input, const Tensor& state,
                   const Tensor* state_bias) {
   rule.require_rank(input, 2);
   rule.require_shape(state, {input.size(0), state.size(-1)});
-  require_gate_weights<gates>(rule, input.size(1), state.size(1), state.size(1),
+  require_gate_weights<gates>(rule, input.size(0), input.size(1), state.size(1), state.size(1),
                               {&of_input, &of_state, input_bias, state_bias});
   return rule.contiguous(state.sizes, rule.same_dtype(input, state));
 }

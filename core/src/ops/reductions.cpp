@@ -94,11 +94,12 @@ Tensor vector_norm(RuleContext& rule, const Tensor& self, const Scalar& order, L
 Tensor vector_or_matrix_norm(RuleContext& rule, const Tensor& self, const Scalar& order,
                              List<int64_t> given) {
   const Dims dims = given.empty() && self.rank() == 2 ? Dims{0, 1} : Dims(given);
-  const bool is_float = order.kind() == ArgumentKind::floating;
-  if (dims.size() != 2 || !(is_float || order.kind() == ArgumentKind::integer)) {
-    return vector_norm(rule, self, order, given);
-  }
-  const double p = is_float ? order.floating() : static_cast<double>(order.integer());
+  if (given.empty() && !order.is_none()) rule.require_rank(self, 1, 2);
+  const std::optional<double> known_order = real_value(order);
+  if (dims.size() != 2 || !known_order) return vector_norm(rule, self, order, given);
+  const double p = *known_order;
+  rule.require(std::abs(p) == 1 || std::abs(p) == 2 || std::isinf(p),
+               "there is no matrix norm of order {}", order);
   const Dims among = std::abs(p) == 2 ? dims : Dims{dims[std::abs(p) == 1 ? 1 : 0]};
   if (p < 0) require_nonempty_dims(rule, self, among);
   Tensor result = reduction<Reduction::norm>(rule, self);
@@ -131,11 +132,10 @@ Tensor hash_tensor(RuleContext& rule, const Tensor& self, List<int64_t> dims, bo
 }
 
 // The segments are given by their lengths or by their offsets, in the last dimension of either.
-Tensor segment_reduce(RuleContext& rule, const Tensor& data, std::string_view how,
+Tensor segment_reduce(RuleContext& rule, const Tensor& data, Unused /*reduce*/,
                       const Tensor* lengths, const Tensor* indices, const Tensor* offsets,
                       int64_t axis) {
-  constexpr std::string_view ways[] = {"amax", "amin", "max", "mean", "min", "prod", "sum"};
-  rule.require(std::ranges::count(ways, how) > 0, "the reduction {} is unknown", how);
+  require_one_of(rule, "reduce", {"amax", "amin", "max", "mean", "min", "prod", "sum"});
   rule.require(indices == nullptr, "PyTorch does not reduce by indices");
   const Tensor* const segments = offsets != nullptr ? offsets : lengths;
   if (segments == nullptr) rule.fail("lengths or offsets must be given");
@@ -193,7 +193,11 @@ void add_norms(Registry& registry) {
   registry.add(
       "linalg_matrix_norm.str_ord(Tensor self, str ord='fro', int[] dim=[-2, -1], bool "
       "keepdim=False, *, ScalarType? dtype=None) -> Tensor",
-      reduction<Reduction::norm>);
+      [](RuleContext& rule, const Tensor& self, Unused, List<int64_t> dims) {
+        require_one_of(rule, "ord", {"fro", "nuc"});
+        rule.require(dims.size() == 2, "a matrix norm takes 2 dimensions, but got {}", dims);
+        return reduction<Reduction::norm>(rule, self);
+      });
   registry.add("renorm(Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor", renorm,
                Also::in_place);
 }

@@ -49,6 +49,8 @@ Tensor quantile(RuleContext& rule, const Tensor& self, const Argument& q,
                 std::optional<int64_t> dim, bool keepdim, std::string_view interpolation) {
   require_floating(rule, self);
   require_nonempty_dims(rule, self, {});
+  require_probability(rule, "q");
+  require_one_of(rule, "interpolation", {"linear", "lower", "higher", "midpoint", "nearest"});
   Sizes sizes = reduced_sizes(rule, self, dim ? Dims{*dim} : Dims(), keepdim);
   if (!q.is_tensor()) return rule.contiguous(sizes, self.dtype);
   const Tensor& levels = rule.tensors()[1];
@@ -62,6 +64,9 @@ Tensor quantile(RuleContext& rule, const Tensor& self, const Argument& q,
 
 Tensor searchsorted(RuleContext& rule, const Tensor& sorted, const Tensor& values, bool is_int32) {
   rule.require(sorted.rank() > 0, "the boundaries need a dimension");
+  require_one_of(rule, "side", {"left", "right"});
+  if (argument_named(rule, "sorter").is_tensor())
+    rule.require_shape(rule.tensors().back(), sorted.sizes);
   if (sorted.rank() > 1) {
     rule.require(values.rank() == sorted.rank() &&
                      same_sizes(values.sizes.drop_last(1), sorted.sizes.drop_last(1)),
@@ -72,6 +77,7 @@ Tensor searchsorted(RuleContext& rule, const Tensor& sorted, const Tensor& value
 
 Tensor histc(RuleContext& rule, const Tensor& self, Size bins) {
   rule.require(bins > 0, "the number of bins must be positive, but is {}", bins);
+  require_ordered(rule, argument_named(rule, "min"), argument_named(rule, "max"));
   return rule.contiguous({bins}, self.dtype);
 }
 

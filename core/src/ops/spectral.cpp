@@ -6,6 +6,7 @@
 
 #include "ops/broadcast.h"
 #include "ops/family.h"
+#include "ops/options.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
 #include "ops/views.h"
@@ -142,6 +143,13 @@ enum class Transform : uint8_t { full, from_real, to_real, from_real_inverse };
 // Crops or pads the input to the lengths of the signal first.
 template <Transform kind>
 Tensor fft_over(RuleContext& rule, const Tensor& self, List<Size> lengths, List<int64_t> given) {
+  require_one_of(rule, "norm", {"backward", "forward", "ortho"});
+  for (const char* const name : {"s", "dim"}) {
+    const Argument list = argument_named(rule, name);
+    if (!list.is_list() || !list.items().empty()) continue;
+    if (kind == Transform::full) rule.unsupported("a transform of no dimension is not covered");
+    rule.fail("{} names no dimension to transform", name);
+  }
   Dims all(given);
   for (int64_t d = lengths.empty() ? 0 : self.rank() - lengths.size();
        given.empty() && d < self.rank(); ++d)
@@ -170,7 +178,10 @@ Tensor fft_over(RuleContext& rule, const Tensor& self, List<Size> lengths, List<
   } else if (dtype != self.dtype) {
     input = rule.like(input, dtype);
   }
-  if (kind == Transform::to_real) return complex_to_real(rule, input, dims, {}, last_length);
+  if (kind == Transform::to_real) {
+    rule.require(!last_length.is(0), "the result of transforming {} would be empty", self);
+    return complex_to_real(rule, input, dims, {}, last_length);
+  }
   if (kind == Transform::from_real) return real_to_complex(rule, input, dims, {}, true);
   if (kind == Transform::from_real_inverse) {
     const Tensor half = real_to_complex(rule, input, {dims.back()}, {}, true);

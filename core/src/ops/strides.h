@@ -4,12 +4,18 @@
 // depends on data, the general case is assumed: a size is neither 0 nor 1.
 #pragma once
 
+#include <algorithm>
+
 #include "refold/core/rule.h"
 
 namespace refold::ops {
 
 inline bool is_one(Size size) { return decide_or(size == 1, false); }
 inline bool is_zero(Size size) { return decide_or(size == 0, false); }
+/// Whether a size is the number 0. It adds no guard, so it suits a refusal of an odd case.
+inline bool has_zero(List<Size> sizes) {
+  return std::ranges::any_of(sizes, [](Size size) { return size.is(0); });
+}
 /// Whether the tensor has no elements.
 bool is_empty(const Tensor& tensor);
 /// Whether the lists are equal, as a question and not a requirement.

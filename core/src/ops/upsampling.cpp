@@ -13,6 +13,7 @@ namespace {
 template <int64_t dims>
 Tensor upsample(RuleContext& rule, const Tensor& self, List<Size> output) {
   rule.require_rank(self, dims + 2);
+  rule.require(!self.size(1).is(0), "the input {} has no channels", self);
   rule.require(output.size() == dims, "expected {} output sizes, but got {}", dims, output);
   for (int64_t d = 0; d < dims; ++d) {
     rule.require((self.size(d + 2) > 0) & (output[d] > 0), "cannot resample {} to {}", self,
@@ -54,6 +55,7 @@ Tensor grid_sample(RuleContext& rule, const Tensor& input, const Tensor& grid) {
   rule.require_rank(input, 4, 5);
   rule.require_rank(grid, input.rank());
   require_floating(rule, input);
+  rule.require(!has_zero(input.sizes.drop_first(2)), "cannot sample the empty {}", input);
   const char* const message = "the grid {} does not suit {}";
   rule.require_equal(grid.size(0), input.size(0), message, grid, input);
   rule.require_equal(grid.size(-1), input.rank() - 2, message, grid, input);
