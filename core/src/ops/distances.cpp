@@ -24,7 +24,6 @@ Tensor cdist(RuleContext& rule, const Tensor& a, const Tensor& b) {
 
 Tensor pdist(RuleContext& rule, const Tensor& self) {
   rule.require_rank(self, 2);
-  require_at_least(rule, "p", 0);
   require_floating(rule, self);
   return rule.contiguous({floor_div(self.size(0) * (self.size(0) - 1), 2)}, self.dtype);
 }
@@ -41,7 +40,12 @@ void add_distances(Registry& registry) {
   registry.add("cdist(Tensor x1, Tensor x2, float p=2, int? compute_mode=None) -> Tensor", cdist);
   registry.add("_cdist_forward(Tensor x1, Tensor x2, float p, int? compute_mode) -> Tensor", cdist);
   registry.add("_euclidean_dist(Tensor x1, Tensor x2) -> Tensor", cdist);
-  registry.add({"pdist", "_pdist_forward"}, "(Tensor self, float p=2) -> Tensor", pdist);
+  registry.add("_pdist_forward(Tensor self, float p=2) -> Tensor", pdist);
+  registry.add("pdist(Tensor self, float p=2) -> Tensor",
+               [](RuleContext& rule, const Tensor& self) {
+                 require_at_least(rule, "p", 0);
+                 return pdist(rule, self);
+               });
   registry.add("dist(Tensor self, Tensor other, Scalar p=2) -> Tensor",
                [](RuleContext& rule, const Tensor& a, const Tensor& b) {
                  return norm_of_difference(rule, a, b, {}, false);

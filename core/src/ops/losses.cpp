@@ -215,7 +215,8 @@ void add_losses(Registry& registry) {
       "binary_cross_entropy_with_logits(Tensor self, Tensor target, Tensor? weight=None, Tensor? "
       "pos_weight=None, int reduction=Mean) -> Tensor",
       [](RuleContext& rule, const Tensor& self, const Tensor& target) {
-        rule.require_shape(self, broadcast(rule, self.sizes, target.sizes));
+        // With pos_weight, the input is scaled in place too.
+        if (argument_named(rule, "pos_weight").is_tensor()) rule.require_shape(self, target.sizes);
         return input_shaped_loss(rule, target);
       });
   registry.add(

@@ -244,7 +244,11 @@ void add_pooling(Registry& registry) {
   registry.add(
       "max_unpool3d(Tensor self, Tensor indices, SymInt[3] output_size, int[3] stride, int[3] "
       "padding) -> Tensor",
-      max_unpool<3>);
+      [](RuleContext& rule, const Tensor& self, const Tensor& indices, List<Size> output,
+         List<Size> stride) {
+        per_dimension(rule, stride, 3, 1, "stride");
+        return max_unpool<3>(rule, self, indices, output);
+      });
 }
 
 }  // namespace refold::ops

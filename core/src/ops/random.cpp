@@ -130,7 +130,7 @@ void add_random(Registry& registry) {
   add(
       {"bernoulli.Tensor"}, "(Tensor self, Tensor p, " REFOLD_GENERATOR,
       [](RuleContext& rule, const Tensor& self, const Tensor& p) {
-        require_expandable(rule, p, self.sizes);
+        if (!has_zero(self.sizes)) require_expandable(rule, p, self.sizes);
         return redrawn(rule, self);
       },
       Also::in_place);
