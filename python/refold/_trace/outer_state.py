@@ -10,9 +10,17 @@ from typing import Any
 import torch
 
 from refold._trace import stacks
-from refold._trace.module_state import ModuleState, is_same
+from refold._trace.containers import is_same
+from refold._trace.module_state import ModuleState
 
 _MAX_ITEMS = 64
+
+
+def _is_at_work(thread: threading.Thread) -> bool:
+    """For another thread, unless it is a daemon or a pool's worker that waits for a task."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    is_waiting = frame is None or frame.f_globals.get("__name__") == "concurrent.futures.thread"
+    return not (thread.daemon or is_waiting or thread is threading.current_thread())
 
 
 class PythonGenerators:
@@ -30,7 +38,7 @@ class PythonGenerators:
 
     def restore(self) -> None:
         # Another thread may be the one that drew, and would get its numbers again.
-        if all(t.daemon or t is threading.current_thread() for t in threading.enumerate()):
+        if not any(map(_is_at_work, threading.enumerate())):
             for (_, put), state in zip(self._accessors, self._states, strict=True):
                 put(state)
 
@@ -51,7 +59,7 @@ class OuterVariables:
 
     def __init__(self, state: ModuleState) -> None:
         kinds = {type(module) for _, module in state.modules}
-        functions = {*state.functions, *(getattr(kind, "forward", None) for kind in kinds)}
+        functions = {*state.held.functions, *(getattr(kind, "forward", None) for kind in kinds)}
         self._functions = [
             it
             for it in functions
