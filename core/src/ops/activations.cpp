@@ -2,6 +2,7 @@
 #include "ops/broadcast.h"
 #include "ops/family.h"
 #include "ops/gradients.h"
+#include "ops/options.h"
 #include "ops/strides.h"
 #include "ops/views.h"
 
@@ -69,6 +70,12 @@ TensorPair log_sigmoid_forward(RuleContext& rule, const Tensor& self) {
 }
 
 Tensor rrelu(RuleContext& rule, const Tensor& self) {
+  // The composite checks its bounds, and the kernel its noise.
+  if (rule.tensors().size() == 1) {
+    require_ordered(rule, argument_named(rule, "lower"), argument_named(rule, "upper"));
+  } else {
+    rule.require_shape(rule.tensors()[1], self.sizes);
+  }
   require_floating(rule, self);
   return rule.contiguous(self.sizes, self.dtype);
 }

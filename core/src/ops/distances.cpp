@@ -1,6 +1,7 @@
 // Distances and similarities between vectors.
 #include "ops/broadcast.h"
 #include "ops/family.h"
+#include "ops/options.h"
 #include "ops/promotion.h"
 #include "ops/reductions.h"
 
@@ -11,6 +12,10 @@ Tensor cdist(RuleContext& rule, const Tensor& a, const Tensor& b) {
   rule.require_rank(a, 2, INT64_MAX);
   rule.require_rank(b, 2, INT64_MAX);
   require_floating(rule, a);
+  require_at_least(rule, "p", 0);
+  const Argument mode = argument_named(rule, "compute_mode");
+  const double choice = real_value(mode).value_or(0);
+  rule.require(choice >= 0 && choice <= 2, "the compute_mode {} is unknown", mode);
   rule.require_equal(a.size(-1), b.size(-1), "the vectors of {} and {} differ in length", a, b);
   Sizes sizes = broadcast(rule, a.sizes.drop_last(2), b.sizes.drop_last(2));
   sizes.append({a.size(-2), b.size(-2)});
@@ -35,7 +40,12 @@ void add_distances(Registry& registry) {
   registry.add("cdist(Tensor x1, Tensor x2, float p=2, int? compute_mode=None) -> Tensor", cdist);
   registry.add("_cdist_forward(Tensor x1, Tensor x2, float p, int? compute_mode) -> Tensor", cdist);
   registry.add("_euclidean_dist(Tensor x1, Tensor x2) -> Tensor", cdist);
-  registry.add({"pdist", "_pdist_forward"}, "(Tensor self, float p=2) -> Tensor", pdist);
+  registry.add("_pdist_forward(Tensor self, float p=2) -> Tensor", pdist);
+  registry.add("pdist(Tensor self, float p=2) -> Tensor",
+               [](RuleContext& rule, const Tensor& self) {
+                 require_at_least(rule, "p", 0);
+                 return pdist(rule, self);
+               });
   registry.add("dist(Tensor self, Tensor other, Scalar p=2) -> Tensor",
                [](RuleContext& rule, const Tensor& a, const Tensor& b) {
                  return norm_of_difference(rule, a, b, {}, false);
@@ -48,6 +58,7 @@ void add_distances(Registry& registry) {
       });
   registry.add("cosine_similarity(Tensor x1, Tensor x2, int dim=1, float eps=1e-08) -> Tensor",
                [](RuleContext& rule, const Tensor& a, const Tensor& b, int64_t dim) {
+                 require_at_least(rule, "eps", 0);
                  return norm_of_difference(rule, a, b, {dim}, false);
                });
 }

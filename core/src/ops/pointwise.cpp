@@ -5,6 +5,7 @@
 #include "ops/broadcast.h"
 #include "ops/copies.h"
 #include "ops/family.h"
+#include "ops/options.h"
 #include "ops/promotion.h"
 #include "ops/strides.h"
 
@@ -74,6 +75,18 @@ template <Promotion promotion>
 Tensor number_first(RuleContext& rule, const Scalar& self, const Tensor& other) {
   const Tensor wrapped = number(rule, self);
   return promoted(rule, promotion, {&wrapped, &other});
+}
+
+// Floats are scaled by integer powers in one kernel. All else is `self * 2 ** exponent`.
+Tensor load_exponent(RuleContext& rule, const Tensor& self, const Tensor& exponent) {
+  if (is_floating(self.dtype) && !is_inexact(exponent.dtype)) {
+    const Tensor result = elementwise(rule, {&self, &exponent}, self.dtype);
+    return same_sizes(result.sizes, self.sizes) ? rule.like(self, self.dtype) : result;
+  }
+  if (!is_inexact(self.dtype) || self.dtype == DType::float32)
+    return arithmetic(rule, self,
+                      rule.contiguous(exponent.sizes, to_inexact(rule, exponent.dtype)));
+  return arithmetic(rule, self, arithmetic(rule, rule.contiguous({}, self.dtype), exponent));
 }
 
 Tensor scaled_by_alpha(RuleContext& rule, const Tensor& result, const Scalar& alpha) {
@@ -234,10 +247,14 @@ void add_unary_operators(Registry& registry) {
   registry.add(
       "mvlgamma(Tensor self, int p) -> Tensor",
       [](RuleContext& rule, const Tensor& self) {
+        require_at_least(rule, "p", 1);
         return rule.contiguous(self.sizes, to_inexact(rule, self.dtype));
       },
       Also::in_place);
-  registry.add("polygamma(int n, Tensor self) -> Tensor", of_tensors<real_to_float>);
+  registry.add("polygamma(int n, Tensor self) -> Tensor", [](RuleContext& rule) {
+    require_at_least(rule, "n", 0);
+    return of_tensors<real_to_float>(rule);
+  });
   registry.add(
       "nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor",
       of_tensors<same>, Also::in_place);
@@ -332,6 +349,8 @@ void add_powers(Registry& registry) {
                  return rule.contiguous(exponent.sizes,
                                         number_first<same>(rule, base, exponent).dtype);
                });
+  registry.add_with_in_place("ldexp.Tensor", "ldexp_", "(Tensor self, Tensor other) -> Tensor",
+                             load_exponent);
   registry.add({"float_power.Tensor_Tensor"}, tensors, binary<to_double>);
   registry.add({"float_power.Tensor_Scalar"}, with_number, binary<to_double>);
 }
