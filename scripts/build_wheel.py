@@ -4,6 +4,7 @@ The wheel carries the notices of each conda package that the compiler read or th
 so a new dependency cannot be left out.
 """
 
+import argparse
 import json
 import os
 import platform
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-BUILD, DIST, PREFIX = ROOT / "build/wheel", ROOT / "dist", Path(sys.prefix)
+PREFIX = Path(sys.prefix)
 # The version is that of the sysroot in environment.yml.
 PLATFORM = f"manylinux_2_28_{platform.machine()}"
 # What the user's system provides.
@@ -37,9 +38,10 @@ def only(folder: Path, pattern: str) -> Path:
     return found
 
 
-def build(folder: Path) -> None:
+def build(folder: Path, objects: Path, build_type: str) -> None:
     settings = {
-        "build-dir": BUILD,
+        "build-dir": objects,
+        "cmake.build-type": build_type,
         "cmake.define.REFOLD_STATIC_RUNTIME": "ON",
         "cmake.define.CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
     }
@@ -47,10 +49,10 @@ def build(folder: Path) -> None:
     run_module("build", "--sdist", "--wheel", "--no-isolation", "--outdir", folder, *options)
 
 
-def files_used(unpacked: Path) -> set[Path]:
+def files_used(unpacked: Path, objects: Path) -> set[Path]:
     """The headers and sources that were compiled, and the libraries that auditwheel copied."""
-    dependencies = output_of("ninja", "-C", BUILD, "-t", "deps")
-    compiled = {BUILD / name for name in re.findall(r"^ +(.+)$", dependencies, re.MULTILINE)}
+    dependencies = output_of("ninja", "-C", objects, "-t", "deps")
+    compiled = {objects / name for name in re.findall(r"^ +(.+)$", dependencies, re.MULTILINE)}
     copied = {
         PREFIX / "lib" / re.sub(r"-[0-9a-f]{8}(?=\.)", "", library.name)
         for library in unpacked.glob("refold.libs/*")
@@ -79,28 +81,35 @@ def notices_of(package: dict[str, Any]) -> Path:
     return folder
 
 
-def add_notices(unpacked: Path) -> None:
+def add_notices(unpacked: Path, objects: Path) -> None:
     folder = only(unpacked, "*.dist-info") / "licenses/third-party"
     index = ["This wheel holds code of these conda-forge packages. Each has its notice here.", ""]
-    for package in packages_with(files_used(unpacked)):
+    for package in packages_with(files_used(unpacked, objects)):
         shutil.copytree(notices_of(package), folder / package["name"])
         index.append(f"{package['name']} {package['version']}: {package['license']}")
     (folder / "README").write_text("\n".join(index) + "\n")
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev wheel", description=__doc__)
+    parser.add_argument(
+        "--quick", action="store_true", help="do not optimise, and write to build/wheel/quick/dist"
+    )
+    is_quick = parser.parse_args().quick
+    objects = ROOT / "build/wheel" / ("quick" if is_quick else "release")
+    dist = (objects if is_quick else ROOT) / "dist"
     with tempfile.TemporaryDirectory() as name:
         built, repaired, unpacked = (Path(name) / it for it in ("built", "repaired", "unpacked"))
-        build(built)
+        build(built, objects, "None" if is_quick else "Release")
         run_module("auditwheel", "repair", "--plat", PLATFORM, "-w", repaired, only(built, "*.whl"))
         run_module("wheel", "unpack", "--dest", unpacked, only(repaired, "*.whl"))
-        add_notices(only(unpacked, "*"))
-        DIST.mkdir(exist_ok=True)
-        for old in DIST.glob("refold-*"):
+        add_notices(only(unpacked, "*"), objects)
+        dist.mkdir(exist_ok=True)
+        for old in dist.glob("refold-*"):
             old.unlink()
-        run_module("wheel", "pack", "--dest-dir", DIST, only(unpacked, "*"))
-        shutil.copy(only(built, "*.tar.gz"), DIST)
-    print(*sorted(DIST.glob("refold-*")), sep="\n")
+        run_module("wheel", "pack", "--dest-dir", dist, only(unpacked, "*"))
+        shutil.copy(only(built, "*.tar.gz"), dist)
+    print(*sorted(dist.glob("refold-*")), sep="\n")
 
 
 if __name__ == "__main__":

@@ -37,9 +37,11 @@ class EntryTable {
     // Keys are a few words long, where a call to memcmp would cost more than the loop.
     static bool same(std::span<const uint64_t> a, std::span<const uint64_t> b) {
       if (a.size() != b.size()) return false;
-      for (size_t at = 0; at < a.size(); ++at) {
-        if (a[at] != b[at]) return false;
-      }
+      // No key is empty.
+      size_t at = b.size();
+      do {
+        if (a[at - 1] != b[at - 1]) return false;
+      } while (--at != 0);
       return true;
     }
   };

@@ -52,7 +52,8 @@ class KeyWriter {
 
   [[gnu::always_inline]] void put(uint64_t word) {
     *next_++ = word;
-    hash_ = (std::rotl(hash_, 26) ^ word) * 0x9e3779b97f4a7c15;
+    // A factor of 31 bits fits in the instruction. `view` spreads the sum.
+    hash_ = hash_ * 0x61c88647 + word;
   }
 
   [[gnu::always_inline]] void put_list(size_t length) {
@@ -99,9 +100,12 @@ class KeyWriter {
         uint64_t{is_constant} << 31 | uint64_t{meta} << 32);
   }
 
+  size_t word_count() const { return next_ - words_; }
+
   [[gnu::always_inline]] KeyView view() const {
+    const auto spread = static_cast<__uint128_t>(hash_) * 0x9e3779b97f4a7c15;
     return {{words_, next_},
-            std::rotl(hash_, 26),
+            static_cast<uint64_t>(spread >> 64) ^ static_cast<uint64_t>(spread),
             {storages_, tensor_count_},
             {origins_, origin_count_},
             (local_ & 1) != 0};
@@ -125,29 +129,34 @@ class ShortKey {
   [[gnu::always_inline]] bool build(const Operator& op, SettingsId settings, uint64_t mode_bits,
                                     std::span<const Argument> arguments, KeyView& key) {
     const Schema& schema = op.schema;
-    const Argument* defaults = schema.defaults.data();
-    const size_t parameters = schema.defaults.size();
-    if (arguments.size() < schema.required || (arguments.size() | parameters) >= most_arguments)
-      return false;
+    if (arguments.size() < schema.required || arguments.size() >= most_arguments) return false;
     KeyWriter writer(words_, storages_, origins_, op, settings);
-    size_t items_left = most_items;
-    const auto add = [&](const Argument& argument) __attribute__((always_inline)) {
-      if (add_item(writer, argument, mode_bits)) return true;
-      if (argument.kind() == ArgumentKind::subgraph)
-        return writer.put_body(argument.subgraph().id()), true;
-      if (!argument.is_list() || argument.items().size() > items_left) return false;
-      items_left -= argument.items().size();
+    for (const Argument& argument : arguments) {
+      if (add_item(writer, argument, mode_bits)) [[likely]]
+        continue;
+      if (argument.kind() == ArgumentKind::subgraph) {
+        writer.put_body(argument.subgraph().id());
+        continue;
+      }
+      if (!argument.is_list() || !has_room(writer, argument.items().size())) return false;
       writer.put_list(argument.items().size());
       for (const Argument& item : argument.items()) {
         if (!add_item(writer, item, mode_bits)) return false;
       }
-      return true;
-    };
-    for (const Argument& argument : arguments) {
-      if (!add(argument)) return false;
     }
-    for (size_t at = arguments.size(); at < parameters; ++at) {
-      if (!add(defaults[at])) return false;
+    const Argument* const end = schema.defaults.data() + schema.defaults.size();
+    for (const Argument* at = schema.defaults.data() + std::min(arguments.size(), schema.defaults.size()); at != end; ++at) {
+      if (!has_room(writer, 1)) return false;
+      if (is_plain(*at)) [[likely]] {
+        writer.put_plain(*at);
+        continue;
+      }
+      if (!at->is_list() || !has_room(writer, at->items().size())) return false;
+      writer.put_list(at->items().size());
+      for (const Argument& item : at->items()) {
+        if (!is_plain(item)) return false;
+        writer.put_plain(item);
+      }
     }
     key = writer.view();
     return true;
@@ -155,7 +164,16 @@ class ShortKey {
 
  private:
   static constexpr size_t most_arguments = 32;
-  static constexpr size_t most_items = 32;
+  static constexpr size_t most_words = 96;
+
+  static bool is_plain(const Argument& argument) {
+    return argument.kind() <= ArgumentKind::memory_format && !argument.is_tensor();
+  }
+
+  // An item takes two words at most, and so does each argument that may follow it.
+  [[gnu::always_inline]] static bool has_room(const KeyWriter& writer, size_t items) {
+    return writer.word_count() + 2 * items <= most_words;
+  }
 
   [[gnu::always_inline]] static bool add_item(KeyWriter& writer, const Argument& argument,
                                               uint64_t mode_bits) {
@@ -173,9 +191,9 @@ class ShortKey {
     return true;
   }
 
-  uint64_t words_[1 + 2 * (most_arguments + most_items)];
-  StorageId storages_[most_arguments + most_items];
-  Origin origins_[most_arguments + most_items];
+  uint64_t words_[most_words + 2 * most_arguments];
+  StorageId storages_[most_words + most_arguments];
+  Origin origins_[most_words + most_arguments];
 };
 
 /// The key of any call.

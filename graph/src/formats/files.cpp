@@ -65,7 +65,7 @@ std::shared_ptr<detail::ProgramSource> new_source(const fs::path& path) {
   return source;
 }
 
-Program read_text_or_json(const pt2::PaddedText& text, FakeMode& mode, std::string_view origin,
+Program read_text_or_json(pt2::PaddedText text, FakeMode& mode, std::string_view origin,
                           const fs::path& path) {
   const std::string_view contents = detail::without_byte_order_mark(text.view());
   const size_t first = contents.find_first_not_of(" \t\r\n");
@@ -73,7 +73,7 @@ Program read_text_or_json(const pt2::PaddedText& text, FakeMode& mode, std::stri
     if (first == std::string_view::npos) throw FormatError("the file is empty");
     refuse_if_binary(contents);
     if (contents[first] != '{' && contents[first] != '[') return std::nullopt;
-    return pt2::read_json(text, mode, new_source(path));
+    return pt2::read_json(std::move(text), mode, new_source(path));
   });
   if (program) return *program;
   const detail::ParsedText parsed = detail::parse_text(contents, mode, origin);

@@ -32,32 +32,49 @@ std::string zip_error_text(int code) {
   return text;
 }
 
-// Adds a member whose header starts at `offset`, and moves that past its contents. As in PyTorch,
-// an extra field of the header pads it. False if libzip fails.
-bool add_aligned(zip_t* archive, const std::string& name, zip_source_t* source, uint64_t size,
-                 uint64_t& offset) {
+// The member's contents, expanded and with their checksum compared.
+zip_source_t* member_source(zip_t* archive, zip_t* original, uint64_t member) {
+#if LIBZIP_VERSION_MAJOR > 1 || LIBZIP_VERSION_MINOR >= 10
+  return zip_source_zip_file(archive, original, member, 0, 0, -1, nullptr);
+#else
+  return zip_source_zip(archive, original, member, ZIP_FL_RECOMPRESS, 0, -1);
+#endif
+}
+
+// The new member's index, which is negative if libzip fails.
+zip_int64_t add_file(zip_t* archive, const std::string& name, zip_source_t* source, bool deflates) {
+  // A fixed date makes equal programs equal files.
+  constexpr zip_uint16_t first_day_of_1980 = 1 << 5 | 1;
+  // That of zlib by default. libzip would take the slowest.
+  constexpr zip_uint32_t deflate_level = 6;
+
+  const zip_flags_t encoding = simdjson::validate_utf8(name) ? ZIP_FL_ENC_UTF_8 : ZIP_FL_ENC_CP437;
+  const zip_int64_t added =
+      source != nullptr ? zip_file_add(archive, name.c_str(), source, encoding) : -1;
+  if (added < 0) zip_source_free(source);
+  const bool is_set =
+      added >= 0 &&
+      zip_set_file_compression(archive, added, deflates ? ZIP_CM_DEFLATE : ZIP_CM_STORE,
+                               deflates ? deflate_level : 0) == 0 &&
+      zip_file_set_dostime(archive, added, 0, first_day_of_1980, 0) == 0;
+  return is_set ? added : -1;
+}
+
+// Pads the header of a stored member that starts at `offset`, and moves that past its contents. As
+// in PyTorch, an extra field is the padding. False if libzip fails.
+bool align(zip_t* archive, zip_uint64_t member, std::string_view name, uint64_t size,
+           uint64_t& offset) {
   constexpr uint64_t alignment = 64;
   constexpr uint64_t header_bytes = 30;
   constexpr uint64_t field_header_bytes = 4;
   constexpr uint64_t zip64_field_bytes = 20;
   constexpr zip_uint16_t padding_field = 'F' | 'B' << 8;
-  // A fixed date makes equal programs equal files.
-  constexpr zip_uint16_t first_day_of_1980 = 1 << 5 | 1;
 
-  const zip_flags_t encoding = simdjson::validate_utf8(name) ? ZIP_FL_ENC_UTF_8 : ZIP_FL_ENC_CP437;
-  const zip_int64_t added =
-      source != nullptr ? zip_file_add(archive, name.c_str(), source, encoding) : -1;
-  if (added < 0) {
-    zip_source_free(source);
-    return false;
-  }
   offset +=
       header_bytes + name.size() + field_header_bytes + (size > UINT32_MAX ? zip64_field_bytes : 0);
   const std::vector<zip_uint8_t> padding((alignment - offset % alignment) % alignment, 'Z');
   offset += padding.size() + size;
-  return zip_set_file_compression(archive, added, ZIP_CM_STORE, 0) == 0 &&
-         zip_file_set_dostime(archive, added, 0, first_day_of_1980, 0) == 0 &&
-         zip_file_extra_field_set(archive, added, padding_field, ZIP_EXTRA_FIELD_NEW,
+  return zip_file_extra_field_set(archive, member, padding_field, ZIP_EXTRA_FIELD_NEW,
                                   padding.data(), static_cast<zip_uint16_t>(padding.size()),
                                   ZIP_FL_LOCAL) == 0;
 }
@@ -197,6 +214,12 @@ uint64_t Archive::size(size_t member) const {
   throw IoError(fmt::format("cannot read {}: {}", detail::shown(names_[member]), error.message()));
 }
 
+bool Archive::is_compressed(size_t member) const {
+  zip_stat_t stat{};
+  return zip_ && zip_stat_index(zip_.get(), zip_indices_[member], 0, &stat) == 0 &&
+         stat.comp_method != ZIP_CM_STORE;
+}
+
 bool Archive::is_at(size_t member, const fs::path& path) const {
   std::error_code missing;
   return !zip_ && fs::equivalent(path_ / names_[member], path, missing);
@@ -207,15 +230,19 @@ void Archive::write(const fs::path& path, std::span<const NewMember> members) co
   Zip copy(zip_open(path.c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code));
   if (!copy) throw IoError(zip_error_text(code));
   uint64_t offset = 0;
-  for (const auto& [name, member, contents] : members) {
-    const uint64_t bytes = contents ? contents->size() : size(member);
-    zip_source_t* source =
-        contents ? zip_source_buffer(copy.get(), contents->data(), bytes, 0)
-        : zip_
-            ? zip_source_zip(copy.get(), zip_.get(), zip_indices_[member], ZIP_FL_RECOMPRESS, 0, -1)
-            : zip_source_file(copy.get(), (path_ / names_[member]).c_str(), 0, 0);
-    if (!add_aligned(copy.get(), name, source, bytes, offset))
-      throw IoError(fmt::format("{}: {}", detail::shown(name), zip_strerror(copy.get())));
+  // The size of a deflated member is not known beforehand, so no aligned one can follow it.
+  for (const bool deflates : {false, true}) {
+    for (const auto& [name, member, contents] : members) {
+      if (deflates != (name.ends_with(".json") && is_compressed(member))) continue;
+      const uint64_t bytes = contents ? contents->size() : size(member);
+      zip_source_t* source =
+          contents ? zip_source_buffer(copy.get(), contents->data(), bytes, 0)
+          : zip_   ? member_source(copy.get(), zip_.get(), zip_indices_[member])
+                   : zip_source_file(copy.get(), (path_ / names_[member]).c_str(), 0, 0);
+      const zip_int64_t added = add_file(copy.get(), name, source, deflates);
+      if (added < 0 || (!deflates && !align(copy.get(), added, name, bytes, offset)))
+        throw IoError(fmt::format("{}: {}", detail::shown(name), zip_strerror(copy.get())));
+    }
   }
   if (zip_close(copy.get()) != 0) {
     const int cause = zip_error_code_zip(zip_get_error(copy.get()));

@@ -55,7 +55,8 @@ class Archive {
   bool is_at(size_t member, const std::filesystem::path& path) const;
 
   /// Streams `members` to a zip file at `path` as PyTorch stores them: not compressed, and each at
-  /// a multiple of 64 bytes. Throws `IoError` with the bare cause.
+  /// a multiple of 64 bytes. JSON that was compressed here is deflated, and comes last. Throws
+  /// `IoError` with the bare cause.
   void write(const std::filesystem::path& path, std::span<const NewMember> members) const;
 
  private:
@@ -64,6 +65,7 @@ class Archive {
   };
   using Zip = std::unique_ptr<zip, Discard>;
 
+  bool is_compressed(size_t member) const;
   void list_folder();
   void list_zip();
   void add_member(std::string name, uint64_t zip_index);

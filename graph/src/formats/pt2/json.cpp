@@ -48,22 +48,17 @@ std::string with_numbers_marked(std::string_view text) {
 
 }  // namespace
 
-Json parse_json(simdjson::dom::document& document, const PaddedText& padded) {
-  const std::string_view text = detail::without_byte_order_mark(padded.view());
-  simdjson::dom::parser parser;
-  if (document.allocate(text.size()) != simdjson::SUCCESS ||
-      parser.allocate(text.size()) != simdjson::SUCCESS) {
-    throw std::bad_alloc();
-  }
-  prefer_huge_pages(document.tape.get(), 2 * text.size());
-  prefer_huge_pages(document.string_buf.get(), text.size());
-  prefer_huge_pages(parser.implementation->structural_indexes.get(), text.size());
+Json JsonParser::parse(const JsonPiece& piece) {
+  if (const Json* parsed = std::get_if<Json>(&piece)) return *parsed;
+  const auto text = std::get<std::string_view>(piece);
+  if (!document_) document_ = std::make_unique<simdjson::dom::document>();
   Json root;
-  auto error = parser.parse_into_document(document, text.data(), text.size(), false).get(root);
-  if (error == simdjson::TAPE_ERROR || error == simdjson::NUMBER_ERROR) {
+  auto error = parser_.parse_into_document(*document_, text.data(), text.size(), false).get(root);
+  // Versions of simdjson give different errors for such a number.
+  if (error != simdjson::SUCCESS && error != simdjson::MEMALLOC) {
     const std::string marked = with_numbers_marked(text);
     if (marked.size() != text.size())
-      error = parser.parse_into_document(document, marked).get(root);
+      error = parser_.parse_into_document(*document_, marked).get(root);
   }
   if (error == simdjson::MEMALLOC) throw std::bad_alloc();
   if (error == simdjson::DEPTH_ERROR) {

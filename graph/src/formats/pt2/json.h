@@ -3,9 +3,11 @@
 
 #include <simdjson.h>
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 
 #include "formats/pt2/archive.h"
 
@@ -15,10 +17,25 @@ using Json = simdjson::dom::element;
 using JsonArray = simdjson::dom::array;
 using JsonObject = simdjson::dom::object;
 
-/// Parses `text`, which may have a byte-order mark, PyTorch 2.6's bare `Infinity` and `NaN`, and
-/// integers of any size.
-Json parse_json(simdjson::dom::document& document, const PaddedText& text);
-/// Undoes, in JSON that was printed from such a document, what made those numbers parse.
+/// A value that is parsed already, or its text within a `PaddedText`.
+using JsonPiece = std::variant<std::string_view, Json>;
+
+/// Takes PyTorch 2.6's bare `Infinity` and `NaN` too, and integers of any size.
+class JsonParser {
+ public:
+  using Document = std::unique_ptr<simdjson::dom::document>;
+
+  /// What is parsed from text lasts until the next call, unless it is released.
+  Json parse(const JsonPiece& piece);
+  /// What holds the value that was last parsed from text.
+  Document release() { return std::move(document_); }
+
+ private:
+  simdjson::dom::parser parser_;
+  Document document_;
+};
+
+/// Undoes, in JSON that was printed from a parsed value, what made those numbers parse.
 void restore_bare_numbers(std::string& text);
 
 /// `text` as a JSON string.
@@ -35,9 +52,12 @@ T as(Json value, std::string_view name) {
 
 /// Empty if the field is missing or null.
 inline std::optional<Json> find_field(JsonObject object, std::string_view name) {
-  Json value;
-  if (object.at_key(name).get(value) != simdjson::SUCCESS || value.is_null()) return std::nullopt;
-  return value;
+  for (auto at = object.begin(), end = object.end(); at != end; ++at) {
+    if (at.key() != name) continue;
+    if (at.value().is_null()) break;
+    return at.value();
+  }
+  return std::nullopt;
 }
 
 [[noreturn]] void throw_missing(std::string_view name);

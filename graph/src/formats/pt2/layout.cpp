@@ -254,7 +254,7 @@ class ExportMembers {
 
   const Archive& archive_;
   const ModelPlace& model_;
-  std::span<const std::string_view> pickled_arguments_;
+  std::span<const std::string> pickled_arguments_;
   std::map<std::string_view, size_t> by_path_;
   std::vector<size_t> left_out_;
 };

@@ -115,12 +115,15 @@ class AnnotationReader {
 
 }  // namespace
 
-const Location* read_location(JsonObject metadata, Program& program) {
+const Location* LocationReader::read(JsonObject metadata, Program& program) {
   const auto stack = field_or<std::string_view>(metadata, "stack_trace", {});
   const auto modules = field_or<std::string_view>(metadata, "nn_module_stack", {});
   const std::string own = modules.empty() ? module_of_call(metadata) : "";
+  auto line = source_lines_.find(stack);
+  if (line == source_lines_.end())
+    line = source_lines_.emplace(program.keep(stack), program.keep(user_source_line(stack))).first;
   return program.keep(
-      Location{user_source_line(stack), modules.empty() ? own : innermost_module(modules), stack});
+      Location{line->second, modules.empty() ? own : innermost_module(modules), stack});
 }
 
 std::string custom_metadata(JsonObject node) {

@@ -1,13 +1,21 @@
 // What a node says besides its call: labels, such as its source line, and annotations.
 #pragma once
 
+#include "formats/pt2/by_name.h"
 #include "formats/pt2/json.h"
 #include "refold/graph/program.h"
 
 namespace refold::pt2 {
 
-/// Null if the metadata has neither a source line nor a module.
-const Location* read_location(JsonObject metadata, Program& program);
+class LocationReader {
+ public:
+  /// Null if the metadata has neither a source line nor a module. Use one program for all calls.
+  const Location* read(JsonObject metadata, Program& program);
+
+ private:
+  // By stack, of which a deep model has few.
+  ByName<std::string_view> source_lines_;
+};
 
 /// The user's `custom` metadata of a node, as JSON. Empty if there is none.
 std::string custom_metadata(JsonObject node);

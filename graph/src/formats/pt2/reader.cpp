@@ -4,7 +4,6 @@
 // declined. The names and identifiers of bodies are not trusted: two copies become one graph only
 // if they also read the same.
 #include <fmt/format.h>
-#include <xxhash.h>
 
 #include <algorithm>
 
@@ -12,6 +11,7 @@
 #include "formats/pt2/metadata.h"
 #include "formats/pt2/records.h"
 #include "formats/pt2/references.h"
+#include "formats/pt2/skeleton.h"
 #include "formats/reading.h"
 #include "ir/main_module.h"
 #include "refold/graph/graph_writer.h"
@@ -24,13 +24,6 @@ namespace {
 using detail::shown;
 
 constexpr int64_t schema_major_version = 8;
-
-struct NameHash {
-  size_t operator()(std::string_view name) const { return XXH3_64bits(name.data(), name.size()); }
-};
-template <class T>
-using ByName = tsl::robin_map<std::string_view, T, NameHash, std::equal_to<>,
-                              std::allocator<std::pair<std::string_view, T>>, true>;
 
 bool read_alike(const Graph& a, const Graph& b) {
   const auto same_node = [&](const Node& x, const Node& y) {
@@ -65,7 +58,8 @@ std::string_view without_body_hash(std::string_view name) {
 struct FileState {
   Program program;
   detail::ProgramSource& source;
-  RecordReader records;
+  std::shared_ptr<RecordReader> records;
+  LocationReader locations;
   ByName<OpId> operators;
   /// By the body's name and the records of its inputs.
   std::map<std::string, GraphId> bodies;
@@ -77,20 +71,23 @@ struct FileState {
 
 class GraphReader {
  public:
-  GraphReader(FileState& file, JsonObject json, size_t depth)
+  /// `cut` has what was cut out of `json`.
+  GraphReader(FileState& file, JsonObject json, size_t depth, const Skeleton& cut)
       : file_(file),
         context_(file.program.context()),
         json_(json),
         depth_(depth),
+        cut_nodes_(cut.nodes),
         binder_(context_) {
     if (depth > Program::max_nesting) {
       detail::throw_past_limit("the nesting of bodies", Program::max_nesting, "max_nesting");
     }
     for (size_t kind = 0; kind < table_keys.size(); ++kind) {
+      add_cut_records(cut.tables[kind], tables_[kind]);
       const std::optional<Json> table = find_field(json, table_keys[kind]);
       if (!table) continue;
       const auto entries = as<JsonObject>(*table, table_keys[kind]);
-      tables_[kind].reserve(entries.size());
+      tables_[kind].reserve(tables_[kind].size() + entries.size());
       for (const auto [name, record] : entries) tables_[kind].emplace(name, record);
     }
   }
@@ -99,10 +96,22 @@ class GraphReader {
     graph_.set_name(file_.program.keep(name));
     const auto nodes = field<JsonArray>(json_, "nodes");
     const auto inputs = field<JsonArray>(json_, "inputs");
-    values_.reserve(nodes.size() + inputs.size());
-    graph_.reserve(nodes.size(), nodes.size() + inputs.size(), 3 * nodes.size());
+    const size_t node_count = cut_nodes_.size() + nodes.size();
+    values_.reserve(node_count + inputs.size());
+    graph_.reserve(node_count, node_count + inputs.size(), 3 * node_count);
+    out_.facts.nodes.reserve(node_count);
+    out_.facts.values.reserve(node_count + inputs.size());
+    if (depth_ == 0) {
+      file_.source.nodes.reserve(node_count);
+      file_.source.values.reserve(node_count + inputs.size());
+    }
     read_inputs(inputs);
-    for (const Json node : nodes) read_node(as<JsonObject>(node, "a node"));
+    for (const std::string_view node : cut_nodes_) {
+      read_node(node);
+      if (std::exchange(is_node_viewed_, false))
+        file_.source.documents.push_back(parser_.release());
+    }
+    for (const Json node : nodes) read_node(node);
     std::vector<Operand> outputs;
     try {
       for (const Json output : field<JsonArray>(json_, "outputs"))
@@ -116,6 +125,16 @@ class GraphReader {
   }
 
  private:
+  // Few records will be read, but none may be malformed. Most have the text of an earlier one.
+  void add_cut_records(std::span<const Skeleton::Record> records, ByName<JsonPiece>& table) {
+    ByName<bool> checked;
+    table.reserve(records.size());
+    for (const auto& [name, text] : records) {
+      if (checked.emplace(text, true).second) parser_.parse(text);
+      table.emplace(name, text);
+    }
+  }
+
   // A preserved module signature names values that must stay in the root, as outputs do. The writer
   // leaves these out again.
   void add_values_of_signatures(std::vector<Operand>& outputs) const {
@@ -142,8 +161,8 @@ class GraphReader {
         detail::main_module(graph_, 0, static_cast<uint32_t>(graph_.nodes().size()));
     std::string key(graph_.name());
     for (const ValueId input : depth_ == 0 ? std::span<const ValueId>() : graph_.inputs()) {
-      const std::optional<Json> record = file_.source.values[graph_.label(input).tag].record;
-      key += '\0' + (record ? simdjson::minify(*record) : "");
+      const std::optional<JsonPiece>& record = source_of(input).record;
+      key += '\0' + (record ? simdjson::minify(parser_.parse(*record)) : "");
     }
     const auto earlier = file_.bodies.find(key);
     if (depth_ > 0 && earlier != file_.bodies.end() &&
@@ -165,7 +184,7 @@ class GraphReader {
 
   Label new_label(const Reference& value) {
     if (value.name.empty()) throw FormatError("a value has an empty name");
-    const ByName<Json>& table = tables_[static_cast<size_t>(value.kind)];
+    const ByName<JsonPiece>& table = tables_[static_cast<size_t>(value.kind)];
     const auto record = table.find(value.name);
     return new_label(
         value.name,
@@ -185,7 +204,7 @@ class GraphReader {
   void read_record(ValueId value) {
     const SourceValue& source = source_of(value);
     if (source.record && source.kind != ValueKind::literal)
-      graph_.record(value, file_.records.read(source.kind, *source.record));
+      graph_.record(value, file_.records->read(source));
   }
 
   template <class Read>
@@ -212,7 +231,7 @@ class GraphReader {
     if (depth_ > 0) return;
     for_each_input([&](ValueId input) {
       if (!source_of(input).record) throw FormatError("the file does not record its metadata");
-      file_.records.note_hints(source_of(input).kind, *source_of(input).record);
+      file_.records->note_hints(source_of(input));
     });
     for_each_input([&](ValueId input) {
       read_record(input);
@@ -231,7 +250,7 @@ class GraphReader {
       if (reference->kind != ValueKind::custom_obj)
         throw FormatError(fmt::format("{} is not defined before its use", shown(reference->name)));
       // An object that is no value is a pickled constant. Only its name says which one.
-      file_.source.pickled_arguments.push_back(reference->name);
+      file_.source.pickled_arguments.emplace_back(reference->name);
     }
     if (entry.key.starts_with("as_sym_") || entry.key == "as_optional_tensor")
       return item(chosen(entry.value, entry.key));
@@ -242,8 +261,9 @@ class GraphReader {
     }
     const auto fields = as<JsonObject>(entry.value, entry.key);
     const auto name = field<std::string_view>(fields, "name");
+    is_node_viewed_ = true;
     try {
-      return GraphReader(file_, field<JsonObject>(fields, "graph"), depth_ + 1)
+      return GraphReader(file_, field<JsonObject>(fields, "graph"), depth_ + 1, {})
           .read(without_body_hash(name));
     } catch (const FormatError&) {
       detail::rethrow_at("graph " + shown(name));
@@ -281,7 +301,7 @@ class GraphReader {
     if (found != file_.operators.end()) return found->second;
     // A file spells every overload out, so `aten.add` must not be taken for `aten.add.Tensor`.
     const OpId op = find_operator(target);
-    return file_.operators[target] =
+    return file_.operators[file_.program.keep(target)] =
                op != nullptr && target.find(op->name()) != std::string_view::npos ? op : nullptr;
   }
 
@@ -337,6 +357,7 @@ class GraphReader {
     } else if (entry.key == "as_optional_tensor") {
       read_result(chosen(entry.value, entry.key), whole);
     } else {
+      is_node_viewed_ = true;
       results_.push_back({new_label("", {ValueKind::literal, whole})});
     }
   }
@@ -363,7 +384,8 @@ class GraphReader {
     node.location = file_.program.keep(location);
   }
 
-  void read_node(JsonObject json) {
+  void read_node(const JsonPiece& piece) {
+    const auto json = as<JsonObject>(parser_.parse(piece), "a node");
     if (file_.source.nodes.size() == limits::max_nodes) {
       detail::throw_past_limit("the number of nodes", limits::max_nodes, "max_nodes");
     }
@@ -371,13 +393,13 @@ class GraphReader {
     try {
       Graph::NewNode node{.op = read_call(json), .operands = binder_.operands()};
       node.label.tag = file_.source.nodes.size();
-      file_.source.nodes.push_back({json, {}, NodeId{static_cast<uint32_t>(position)}});
+      file_.source.nodes.push_back({piece, {}, NodeId{static_cast<uint32_t>(position)}});
       const auto outputs = field<JsonArray>(json, "outputs");
       if (outputs.size() != 1 || node.op->higher_order != HigherOrder::no) {
         node.label.name = file_.program.keep(field_or<std::string_view>(json, "name", ""));
       }
       if (const auto metadata = find_field(json, "metadata"))
-        node.location = read_location(as<JsonObject>(*metadata, "metadata"), file_.program);
+        node.location = file_.locations.read(as<JsonObject>(*metadata, "metadata"), file_.program);
       if (const std::string annotation = read_annotation(json); !annotation.empty())
         node.annotation = context_.intern(std::string_view(annotation));
       if (node.op->higher_order == HigherOrder::invoke_subgraph) name_call_after_body(node);
@@ -404,11 +426,15 @@ class GraphReader {
   Context& context_;
   JsonObject json_;
   size_t depth_;
+  std::span<const std::string_view> cut_nodes_;
+  JsonParser parser_;
+  // The source has a part of the node that is being read, which must therefore stay parsed.
+  bool is_node_viewed_ = false;
   detail::CallBinder binder_;
   detail::GraphWriter out_;
   Graph& graph_ = out_.graph;
   std::vector<detail::GraphWriter::NewValue> results_;
-  std::array<ByName<Json>, table_keys.size()> tables_;
+  std::array<ByName<JsonPiece>, table_keys.size()> tables_;
   ByName<ValueId> values_;
   std::vector<Operand> items_;
   int open_scopes_ = 0;
@@ -429,9 +455,14 @@ void check_schema_version(JsonObject exported) {
 
 }  // namespace
 
-Program read_json(const PaddedText& text, FakeMode& mode,
-                  std::shared_ptr<detail::ProgramSource> source) {
-  const Json root = parse_json(source->document, text);
+Program read_json(PaddedText text, FakeMode& mode, std::shared_ptr<detail::ProgramSource> source) {
+  const std::string_view whole =
+      detail::without_byte_order_mark(source->text.emplace(std::move(text)).view());
+  const std::optional<Skeleton> skeleton = skeleton_of(whole);
+  JsonParser parser;
+  const Json root =
+      skeleton ? parser.parse(PaddedText(skeleton->rest).view()) : parser.parse(whole);
+  source->documents.push_back(parser.release());
   if (root.get(source->exported) != simdjson::SUCCESS ||
       !(find_field(source->exported, "graph_module") ||
         find_field(source->exported, "schema_version"))) {
@@ -439,16 +470,18 @@ Program read_json(const PaddedText& text, FakeMode& mode,
   }
   check_schema_version(source->exported);
   return detail::read_or_roll_back(mode, [&] {
-    FileState file{Program(mode), *source,
-                   RecordReader(mode, find_field(source->exported, "range_constraints"))};
+    FileState file{
+        Program(mode), *source,
+        std::make_shared<RecordReader>(mode, find_field(source->exported, "range_constraints"))};
     const auto graph =
         field<JsonObject>(field<JsonObject>(source->exported, "graph_module"), "graph");
-    file.program.set_root(GraphReader(file, graph, 0).read(""));
+    const Skeleton nothing;
+    file.program.set_root(GraphReader(file, graph, 0, skeleton ? *skeleton : nothing).read(""));
     verify(file.program);
     file.program.set_late_records(
-        [source, records = std::move(file.records)](Tag tag) mutable -> std::optional<Argument> {
+        [source, records = file.records](Tag tag) -> std::optional<Argument> {
           if (tag >= source->values.size() || !source->values[tag].record) return std::nullopt;
-          return records.read_late(source->values[tag].kind, *source->values[tag].record);
+          return records->read_late(source->values[tag]);
         });
     file.program.set_source(std::move(source));
     return file.program;

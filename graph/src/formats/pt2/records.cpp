@@ -75,9 +75,10 @@ RecordReader::RecordReader(FakeMode& mode, std::optional<Json> range_constraints
   }
 }
 
-void RecordReader::note_hints(ValueKind kind, Json record) {
-  if (kind == ValueKind::sym_int) note_hint(record);
-  if (kind != ValueKind::tensor) return;
+void RecordReader::note_hints(const SourceValue& value) {
+  const Json record = parser_.parse(*value.record);
+  if (value.kind == ValueKind::sym_int) note_hint(record);
+  if (value.kind != ValueKind::tensor) return;
   const auto fields = as<JsonObject>(record, "a tensor's metadata");
   for (const char* list : {"sizes", "strides"}) {
     for (const Json size : field<JsonArray>(fields, list)) note_hint(size);
@@ -91,11 +92,11 @@ void RecordReader::note_hint(Json size) {
   const auto fields = as<JsonObject>(value, key);
   const std::optional<Json> given = find_field(fields, "hint");
   if (!given) return;
-  const HintedExpression expression{field<std::string_view>(fields, "expr_str"),
+  const HintedExpression expression{std::string(field<std::string_view>(fields, "expr_str")),
                                     as<int64_t>(chosen(*given, "hint").value, "hint")};
   constexpr std::string_view lone_symbol = "Symbol('";
   if (expression.text.starts_with(lone_symbol)) {
-    const std::string_view rest = expression.text.substr(lone_symbol.size());
+    const std::string_view rest = std::string_view(expression.text).substr(lone_symbol.size());
     hints_.emplace(rest.substr(0, rest.find('\'')), expression.hint);
   } else {
     derived_sizes_.push_back(expression);
@@ -200,7 +201,9 @@ FakeTensor RecordReader::tensor(JsonObject record) {
   return mode_.tensor(meta);
 }
 
-Argument RecordReader::read(ValueKind kind, Json record) {
+Argument RecordReader::read(const SourceValue& value) {
+  const ValueKind kind = value.kind;
+  const Json record = parser_.parse(*value.record);
   for (const HintedExpression& derived : std::exchange(derived_sizes_, {})) solve_for_hint(derived);
   if (kind == ValueKind::tensor) return tensor(as<JsonObject>(record, "a tensor's metadata"));
   if (kind != ValueKind::custom_obj) return scalar(record);
@@ -208,10 +211,10 @@ Argument RecordReader::read(ValueKind kind, Json record) {
   return mode_.context().constant(mode_.context().intern(Argument::bytes(type)));
 }
 
-std::optional<Argument> RecordReader::read_late(ValueKind kind, Json record) {
+std::optional<Argument> RecordReader::read_late(const SourceValue& value) {
   late_symbols_.emplace();
   try {
-    return read(kind, record);
+    return read(value);
   } catch (const Error&) {
     return std::nullopt;
   }

@@ -19,16 +19,16 @@ class RecordReader {
   RecordReader(FakeMode& mode, std::optional<Json> range_constraints);
 
   /// Learns the hints of the symbols in an input's record. Call it for each before any `read`.
-  void note_hints(ValueKind kind, Json record);
-  Argument read(ValueKind kind, Json record);
+  void note_hints(const SourceValue& value);
+  Argument read(const SourceValue& value);
   /// For after loading, when rules have made symbols of their own, which may have the file's names
   /// and may be rolled back. A symbol that was not met in loading is new each time. Empty if the
   /// record cannot be read.
-  std::optional<Argument> read_late(ValueKind kind, Json record);
+  std::optional<Argument> read_late(const SourceValue& value);
 
  private:
   struct HintedExpression {
-    std::string_view text;
+    std::string text;
     int64_t hint;
   };
 
@@ -41,10 +41,11 @@ class RecordReader {
   FakeTensor tensor(JsonObject record);
 
   FakeMode& mode_;
+  JsonParser parser_;
   tsl::robin_map<std::string_view, Json> ranges_;
   std::map<std::string, int64_t, std::less<>> hints_;
   std::vector<HintedExpression> derived_sizes_;
-  tsl::robin_map<std::string_view, Argument> expressions_;
+  std::map<std::string, Argument, std::less<>> expressions_;
   std::vector<SymInt> sizes_;
   std::map<std::string, Argument, std::less<>> symbols_;
   // Those of the one record that is being read late.

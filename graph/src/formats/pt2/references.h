@@ -27,12 +27,11 @@ inline std::optional<Reference> as_reference(std::string_view key, Json value) {
 
 /// For `as_ints`, the key that each item has, and so on; empty if `key` is not that of a list.
 inline std::string_view item_key(std::string_view key) {
-  for (const std::string_view list :
-       {"as_tensors", "as_ints", "as_sym_ints", "as_floats", "as_strings", "as_bools",
-        "as_sym_bools", "as_sym_floats", "as_optional_tensors"}) {
-    if (key == list) return key.substr(0, key.size() - 1);
-  }
-  return {};
+  static constexpr std::array<std::string_view, 9> lists = {
+      "as_tensors", "as_ints",      "as_sym_ints",   "as_floats",          "as_strings",
+      "as_bools",   "as_sym_bools", "as_sym_floats", "as_optional_tensors"};
+  const bool is_list = key.ends_with('s') && std::ranges::find(lists, key) != lists.end();
+  return is_list ? key.substr(0, key.size() - 1) : std::string_view();
 }
 
 }  // namespace refold::pt2

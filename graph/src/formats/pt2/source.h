@@ -34,19 +34,18 @@ inline constexpr size_t body_hash_digits = 20;
 struct SourceValue {
   ValueKind kind = ValueKind::literal;
   /// Its entry in the table of its kind, or a literal's argument.
-  std::optional<Json> record;
+  std::optional<JsonPiece> record;
 };
 
 struct SourceNode {
-  JsonObject json;
+  JsonPiece json;
   /// Where it is in the program as that was read.
   GraphId graph{};
   NodeId node{};
 };
 
 /// Reads an `ExportedProgram`.
-Program read_json(const PaddedText& text, FakeMode& mode,
-                  std::shared_ptr<detail::ProgramSource> source);
+Program read_json(PaddedText text, FakeMode& mode, std::shared_ptr<detail::ProgramSource> source);
 /// `program` must have a source.
 std::string write_json(const Program& program);
 
@@ -55,13 +54,17 @@ std::string write_json(const Program& program);
 namespace refold::detail {
 
 struct ProgramSource {
-  simdjson::dom::document document;
+  /// What the pieces below view.
+  std::optional<pt2::PaddedText> text;
+  std::vector<pt2::JsonParser::Document> documents;
+
+  /// Its root graph may lack its nodes and records.
   pt2::JsonObject exported;
   std::vector<pt2::SourceNode> nodes;
   std::vector<pt2::SourceValue> values;
 
   /// The names of the arguments that are pickled constants, such as members of an enum.
-  std::vector<std::string_view> pickled_arguments;
+  std::vector<std::string> pickled_arguments;
 
   /// Absolute. Empty if the JSON came from memory.
   std::filesystem::path path;

@@ -164,10 +164,14 @@ class GraphWriter {
     throw UsageError("the program has a value that is not from its file");
   }
 
-  std::string argument_json(Operand operand) const {
+  JsonObject source_node(Tag tag, JsonParser& parser) const {
+    return as<JsonObject>(parser.parse(source_.nodes[tag].json), "a node");
+  }
+
+  std::string argument_json(Operand operand) {
     if (!operand.is_value()) return constant_json(program_.context().constant(operand.constant()));
     const SourceValue source = source_of(operand.value());
-    if (source.kind == ValueKind::literal) return simdjson::minify(*source.record);
+    if (source.kind == ValueKind::literal) return record_json(operand.value());
     const std::string name = json_string(graph_.label(operand.value()).name);
     const std::string_view key = argument_keys[static_cast<size_t>(source.kind)];
     if (source.kind == ValueKind::custom_obj)
@@ -176,12 +180,13 @@ class GraphWriter {
                        source.kind == ValueKind::tensor ? "name" : "as_name", name);
   }
 
-  std::string record_json(ValueId value) const {
+  std::string record_json(ValueId value) {
     if (is_lifted_number(value)) return std::string(lifted_number_record);
     const SourceValue source = source_of(value);
-    if (source.kind != ValueKind::custom_obj) return simdjson::minify(*source.record);
+    if (source.kind != ValueKind::custom_obj)
+      return simdjson::minify(parser_.parse(*source.record));
     std::string_view type;
-    if (source.record) std::ignore = (*source.record)["class_fqn"].get(type);
+    if (source.record) std::ignore = parser_.parse(*source.record)["class_fqn"].get(type);
     return fmt::format(R"({{"name":{},"class_fqn":{}}})", json_string(graph_.label(value).name),
                        json_string(type));
   }
@@ -252,7 +257,7 @@ class GraphWriter {
     for (uint32_t at = 0; at < graph.nodes().size(); ++at) {
       const Node& node = graph.nodes()[at];
       if (const Tag tag = graph.label(NodeId{at}).tag; tag < source_.nodes.size()) {
-        customs.insert(custom_metadata(source_.nodes[tag].json));
+        customs.insert(custom_metadata(source_node(tag, parser_)));
       } else if (node.op->higher_order == HigherOrder::invoke_subgraph) {
         customs.insert(shared_custom(graph.operands(node)[0].graph()));
       }
@@ -287,7 +292,7 @@ class GraphWriter {
     out_ += R"(],"metadata":)" +
             new_metadata(node.location, is_call ? shared_custom(first.graph()) : "");
     if (is_call) out_ += R"(,"is_hop_single_tensor_return":false)";
-    if (!source_.nodes.empty() && find_field(source_.nodes.front().json, "name")) {
+    if (!source_.nodes.empty() && find_field(source_node(0, parser_), "name")) {
       out_ += R"(,"name":)" + json_string(is_call ? unused_name(graph_.display_name(id), false)
                                                   : std::string(graph_.label(node.result()).name));
     }
@@ -301,7 +306,7 @@ class GraphWriter {
     const Node& node = graph_.node(id);
     const Renaming renaming = renaming_for(program_, graph_, node, source_.nodes[tag]);
     std::span<const Operand> graphs = graph_.operands(node);
-    copy_object(out_, source_.nodes[tag].json, [&](std::string_view key, Json value) {
+    copy_object(out_, source_node(tag, node_parser_), [&](std::string_view key, Json value) {
       if (std::string_view name; key == "name" && value.get(name) == simdjson::SUCCESS) {
         const bool is_result = renaming.contains(name) && renaming.at(name).is_value() &&
                                graph_.producer(renaming.at(name).value()) == id;
@@ -351,6 +356,9 @@ class GraphWriter {
   const Graph& graph_;
   std::set<std::string>& body_names_;
   std::string& out_;
+  // The first holds the node that is being written, and the second whatever is looked up meanwhile.
+  JsonParser node_parser_;
+  JsonParser parser_;
   std::set<std::string, std::less<>> names_;
   size_t suffix_ = 0;
   std::map<std::tuple<GraphId, bool, std::string>, WrittenBody> bodies_;
