@@ -117,6 +117,7 @@ void register_calls() {
   });
   add("hit/invoke_subgraph", time_invocation)->Arg(50)->Arg(5000);
   add("throughput", time_threads)->Threads(1)->Threads(2)->UseRealTime();
+  register_parallel();
   add("memory", measure_shape_memory)->Iterations(100'000);
 }
 

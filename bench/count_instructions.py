@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 
-BUDGET = {"static": 320, "symbolic": 325}
+BUDGET = {"static": 285, "symbolic": 285}
 CALLS_IN_A_ROUND = 8
 ROUNDS = 10_000
 

@@ -33,6 +33,7 @@ class Timings:
             (run for run in runs if run["run_type"] == "iteration"),
             key=lambda run: -run["real_time"],
         )
+        self.all_runs = runs
         self.runs: dict[str, Any] = {run["name"].split("/iterations")[0]: run for run in runs}
 
     def __getitem__(self, name: str) -> float:
@@ -109,10 +110,12 @@ def print_calls(bench: Path, with_libtorch: bool) -> None:
     )
     for sizes in ("static", "symbolic"):
         row(f"A {sizes} guard hit on 8 tensors", calls[f"guard_hit/{sizes}"], "A hit", hit)
-    one, two = (
-        1e9 / calls.runs[f"throughput/real_time/threads:{n}"]["items_per_second"] for n in (1, 2)
+    one, threads, processes = (
+        min(run[f"{workers}_ns"] for run in calls.all_runs if run["name"].startswith("parallel"))
+        for workers in ("one_thread", "two_threads", "two_processes")
     )
-    row("A hit, with two threads", two, "With one", one)
+    row("A hit, with two threads", threads, "With one", one)
+    row("A hit, with two threads", threads, "With two processes", processes)
     for pattern in ("layered", "one_operator", "no_repeats"):
         small, large = (f"fold/{pattern}/{nodes}" for nodes in (100_000, 1_000_000))
         memory = calls.runs[large]["peak_mb"] / calls.runs[small]["peak_mb"]

@@ -14,6 +14,7 @@ using MakeProgram = std::function<Program(FakeMode&)>;
 
 void register_calls();
 void register_guards();
+void register_parallel();
 void register_scaling();
 /// Propagation, comparison and folding of one program.
 void register_model(const std::string& name, const MakeProgram& make);

@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 #include <md5.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -41,7 +43,7 @@ std::string glog_prefix() {
   ::localtime_r(&now.tv_sec, &local);
   return fmt::format("V{:02}{:02} {:02}:{:02}:{:02}.{:06} {} refold:0] ", local.tm_mon + 1,
                      local.tm_mday, local.tm_hour, local.tm_min, local.tm_sec, now.tv_nsec / 1000,
-                     ::gettid());
+                     static_cast<pid_t>(::syscall(SYS_gettid)));
 }
 
 // The end of a record from its checksum on. Each payload line starts with a tab and keeps no

@@ -1,6 +1,7 @@
 // The JSON of each kind of trace record, in the shape that tlparse reads.
 #include "trace_records.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -88,7 +89,7 @@ void trace_timeline(std::string_view name, TimelineMark mark, const MetricFields
     arguments["compile_id"] = to_string(current_compile_id());
     const json event{{"name", name},      {"ph", std::string(1, static_cast<char>(mark))},
                      {"cat", "refold"},   {"ts", now.count()},
-                     {"pid", ::getpid()}, {"tid", ::gettid()},
+                     {"pid", ::getpid()}, {"tid", static_cast<pid_t>(::syscall(SYS_gettid))},
                      {"args", arguments}};
     trace_record("chromium_event", "{}", json_text(event));
   });

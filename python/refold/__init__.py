@@ -3,11 +3,12 @@
 PyTorch is imported only by the calls that need it. See docs/python.md.
 """
 
+import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from refold import _core, _logging
+from refold import _core, _logging, _moved, _stock
 from refold._core import Error, FormatError, IoError, LimitError, TraceError, UsageError
 from refold._logging import set_logs
 from refold._recording import record
@@ -57,20 +58,28 @@ def analyze(
     With `lift_numbers`, a number that differs between copies becomes an operand.
     """
     _logging.connect()
-    if args is not None or kwargs is not None:
-        from refold import _export
+    pure, examples = _names(pure), () if args is None else args
 
-        args = () if args is None else args
-        return _export.analyze(
-            program, args, kwargs, dynamic_shapes, min_nodes, _names(pure), lift_numbers
+    def again(other: Any) -> Report:
+        return analyze(other, min_nodes=min_nodes, pure=pure, lift_numbers=lift_numbers)
+
+    if args is not None or kwargs is not None:
+        return _moved.or_else(
+            lambda: _load("_export").analyze(
+                program, examples, kwargs, dynamic_shapes, min_nodes, pure, lift_numbers
+            ),
+            lambda: again(_stock.export(program, examples, kwargs, dynamic_shapes, False)),
+            _stock.EXPORTS,
         )
     if isinstance(program, str | bytes | os.PathLike):
         return Report(
-            _core.fold_file(os.fsencode(program), b"", model, _names(pure), min_nodes, lift_numbers)
+            _core.fold_file(os.fsencode(program), b"", model, pure, min_nodes, lift_numbers)
         )
-    from refold import _programs
-
-    return _programs.analyze(program, min_nodes, _names(pure), lift_numbers)
+    return _moved.or_else(
+        lambda: _load("_programs").analyze(program, min_nodes, pure, lift_numbers),
+        lambda: _stock.through_file(program, again),
+        "refold.analyze saves the program to a file first",
+    )
 
 
 def fold(
@@ -81,9 +90,11 @@ def fold(
     The argument stays as it was, and shares its weights with the result.
     """
     _logging.connect()
-    from refold import _programs
-
-    return _programs.fold(program, min_nodes, _names(pure), lift_numbers)
+    return _moved.or_else(
+        lambda: _load("_programs").fold(program, min_nodes, _names(pure), lift_numbers),
+        lambda: program,
+        "refold.fold returns its argument; `refold fold` still folds a saved program",
+    )
 
 
 def export(
@@ -101,17 +112,22 @@ def export(
     warning, or raises `TraceError` without `fallback`. See docs/export.md.
     """
     _logging.connect()
-    from refold import _export
-
-    return _export.export(model, args, kwargs, dynamic_shapes, fold, fallback)
+    return _moved.or_else(
+        lambda: _load("_export").export(model, args, kwargs, dynamic_shapes, fold, fallback),
+        (lambda: _stock.export(model, args, kwargs, dynamic_shapes, fold)) if fallback else None,
+        _stock.EXPORTS,
+    )
 
 
 def decompose(program: _Program, table: Mapping[Any, Any] | None = None) -> _Program:
     """Returns what `program.run_decompositions(table)` does, flat. Each body is lowered once."""
     _logging.connect()
-    from refold import _decompose
-
-    return _decompose.decompose(program, table)
+    exported: Any = program
+    return _moved.or_else(
+        lambda: _load("_decompose").decompose(program, table),
+        lambda: exported.run_decompositions(table),
+        "refold.decompose is run_decompositions, which is slower and keeps any calls",
+    )
 
 
 def inline(program: _Program) -> _Program:
@@ -138,6 +154,11 @@ def backend(
     return Backend(
         inner, min_nodes, _names(pure), isinstance(inner, str) if split is None else split
     )
+
+
+def _load(module: str) -> Any:
+    """Importing a module may itself miss a private name."""
+    return importlib.import_module(f"refold.{module}")
 
 
 def _names(operators: Iterable[str]) -> list[str]:

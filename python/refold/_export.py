@@ -36,7 +36,7 @@ def _trace_or_warn(
         if not fallback:
             raise
         message = f"{reason}, so torch.export.export is used, which is slower"
-    warnings.warn(message, stacklevel=4)
+    warnings.warn(message, stacklevel=6)
     return None
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 
-from refold import _core
+from refold import _core, _moved
 
 _LEVELS = (logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 _CHANNEL = "hierarchical_compile"
@@ -36,7 +36,8 @@ def _torch_wants_channel() -> bool:
     if "torch" in sys.modules:
         from refold import _private
 
-        if _private.is_logged(_CHANNEL):
+        consequence = "torch._logging.set_logs does not reach refold"
+        if _moved.or_else(lambda: _private.is_logged(_CHANNEL), lambda: False, consequence):
             return True
     return _CHANNEL in (name.strip(" +") for name in os.environ.get("TORCH_LOGS", "").split(","))
 

@@ -2,6 +2,7 @@
 
 A name in `NAMES` is an attribute of this module, and is looked up when it is first used. The
 functions read private attributes of objects. tests/python/test_private.py checks each.
+Where one has moved, `_moved.or_else` falls back.
 """
 
 import contextlib
@@ -11,6 +12,8 @@ from typing import Any
 from unittest import mock
 
 import torch
+
+from refold import _moved
 
 NAMES = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
@@ -147,7 +150,10 @@ COMPILER_FLAGS = {
 def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(name)
-    globals()[name] = pkgutil.resolve_name(NAMES[name])
+    try:
+        globals()[name] = pkgutil.resolve_name(NAMES[name])
+    except (ImportError, AttributeError) as cause:
+        raise _moved.error_for(NAMES[name].replace(":", ".")) from cause
     return globals()[name]
 
 

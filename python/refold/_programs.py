@@ -18,16 +18,15 @@ from refold._fx.describe import Description
 from refold._fx.examples import fingerprint, is_plain_tensor
 from refold._report import Report
 
-_TESTED_VERSION = "2.14"
+_TESTED_VERSIONS = ("2.13", "2.14", "2.16")
 
 
 @functools.cache
 def warn_if_untested() -> None:
-    if not torch.__version__.startswith(f"{_TESTED_VERSION}."):
-        message = (
-            f"refold is tested with PyTorch {_TESTED_VERSION}, and this is {torch.__version__}"
-        )
-        warnings.warn(message, stacklevel=4)
+    if ".".join(torch.__version__.split(".")[:2]) not in _TESTED_VERSIONS:
+        tested = ", ".join(_TESTED_VERSIONS)
+        message = f"refold is tested with PyTorch {tested}, and this is {torch.__version__}"
+        warnings.warn(message, stacklevel=7)
 
 
 def _describe(program: Any, pure: Collection[str]) -> Description:

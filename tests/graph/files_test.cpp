@@ -4,7 +4,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <fstream>
 #include <map>
+#include <random>
 
 #include "refold/graph/compare.h"
 #include "refold/graph/fold.h"
@@ -71,6 +73,36 @@ TEST(Files, WritesANumberThatBecameAnOperand) {
                 testing::HasSubstr("number = aten.scalar_tensor(0.25, dtype=float64, device=cpu)"));
     EXPECT_TRUE(propagate(again).failures.empty());
   }
+}
+
+// An escape in a key on the way to the nodes makes the reader parse the text whole.
+TEST(Files, ReadsDamagedJsonInPiecesAsItDoesWhole) {
+  std::string intact;
+  std::getline(std::ifstream("../fuzz/corpus/graph_json/small_export"), intact, '\0');
+  const auto outcome = [](const std::string& text) -> std::string {
+    Context context;
+    FakeMode mode(context);
+    try {
+      return print_program(read_program(text, mode));
+    } catch (const FormatError&) {
+      return "refused";
+    }
+  };
+  ASSERT_NE(outcome(intact), "refused");
+  constexpr std::string_view marks = R"({}[]:,"\ 0x)";
+  std::mt19937 random(15);
+  int accepted = 0;
+  for (int round = 0; round < 600; ++round) {
+    std::string text = intact;
+    const size_t at = 1 + random() % (text.size() - 1);
+    const size_t removed = random() % 2;
+    const size_t added = random() % 2;
+    text.replace(at, removed, added, marks[random() % marks.size()]);
+    const std::string in_pieces = outcome(text);
+    ASSERT_EQ(in_pieces, outcome(R"({"\u0061": 0,)" + text.substr(1))) << text;
+    accepted += in_pieces != "refused" ? 1 : 0;
+  }
+  EXPECT_THAT(accepted, testing::AllOf(testing::Gt(100), testing::Lt(500)));
 }
 
 TEST(Files, ReadsEachOfPyTorchsSympyFunctions) {

@@ -112,6 +112,9 @@ def test_an_archive_zipped_again_comes_out_clean(way, saved, tmp_path):
     data = output.read_bytes()
     with zipfile.ZipFile(output) as archive:
         for member in archive.infolist():
+            if compression and member.filename.endswith(".json"):
+                assert member.compress_type == zipfile.ZIP_DEFLATED
+                continue
             lengths = struct.unpack_from("<HH", data, member.header_offset + 26)
             assert (member.header_offset + 30 + sum(lengths)) % 64 == 0
             assert member.compress_type == zipfile.ZIP_STORED

@@ -14,6 +14,8 @@ from refold import _private
 
 @pytest.mark.parametrize("name", _private.NAMES)
 def test_the_name_exists(name):
+    if name in ("combine_args_in_order", "normalize_dynamic_shapes") and torch.__version__ < "2.14":
+        pytest.skip("new in PyTorch 2.14")
     assert getattr(_private, name) is not None, f"PyTorch has moved {_private.NAMES[name]}"
 
 

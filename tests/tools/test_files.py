@@ -35,6 +35,25 @@ class OrdinaryFiles(CommandTest):
         extra = {"__MACOSX/other/models/._model.json": "junk", "other/.DS_Store": "", "other/": ""}
         self.same_as_demo(self.archive("a.zip", extra | moved, zipfile.ZIP_DEFLATED))
 
+    def test_deflated_json_stays_deflated(self):
+        other = GRAPH.replace("models/model.json", "extra/other.json")
+        source = self.archive("a.pt2", members(DEMO) | {other: "[]"}, zipfile.ZIP_DEFLATED)
+        self.run_program("fold", source, "-o", "deflated.pt2")
+        self.run_program("fold", DEMO, "-o", "stored.pt2")
+        want = members(self.folder / "stored.pt2") | {other: b"[]"}
+        self.assertEqual(members(self.folder / "deflated.pt2"), want)
+        with zipfile.ZipFile(self.folder / "deflated.pt2") as folded:
+            deflated = [it.filename for it in folded.infolist() if it.compress_type]
+            self.assertEqual(deflated, folded.namelist()[-len(deflated) :])
+            self.assertEqual(set(deflated), {name for name in want if name.endswith(".json")})
+
+    def test_a_record_that_is_never_read_must_be_json_too(self):
+        program = demo_program()
+        program["graph_module"]["graph"]["tensor_values"]["unused"] = {"sizes": [12345]}
+        self.same_as_demo(self.write("a.json", program))
+        text = json.dumps(program).replace("[12345]", "[12345,]")
+        self.refuses(["analyze", self.write("a.json", text)], "truncated or malformed")
+
     def test_several_models(self):
         path = self.archive(
             "a.pt2", members(DEMO) | {GRAPH.replace("model.json", "draft.json"): "{"}

@@ -145,19 +145,21 @@ class ShortKey {
       }
     }
     const Argument* const end = schema.defaults.data() + schema.defaults.size();
-    for (const Argument* at = schema.defaults.data() + std::min(arguments.size(), schema.defaults.size()); at != end; ++at) {
-      if (!has_room(writer, 1)) return false;
-      if (is_plain(*at)) [[likely]] {
-        writer.put_plain(*at);
-        continue;
+    const size_t given_bytes = arguments.size_bytes();
+    if (given_bytes < schema.defaults.size() * sizeof(Argument))
+      for (const Argument* at = schema.defaults.data() + arguments.size(); at != end; ++at) {
+        if (!has_room(writer, 1)) return false;
+        if (is_plain(*at)) [[likely]] {
+          writer.put_plain(*at);
+          continue;
+        }
+        if (!at->is_list() || !has_room(writer, at->items().size())) return false;
+        writer.put_list(at->items().size());
+        for (const Argument& item : at->items()) {
+          if (!is_plain(item)) return false;
+          writer.put_plain(item);
+        }
       }
-      if (!at->is_list() || !has_room(writer, at->items().size())) return false;
-      writer.put_list(at->items().size());
-      for (const Argument& item : at->items()) {
-        if (!is_plain(item)) return false;
-        writer.put_plain(item);
-      }
-    }
     key = writer.view();
     return true;
   }

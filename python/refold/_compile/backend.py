@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _logging, _private
+from refold import _core, _logging, _moved, _private
 from refold._compile import driver, one_graph
 from refold._compile.floats import without_symbolic_floats
 from refold._compile.inner import Inner
@@ -81,7 +81,11 @@ class Backend:
         inner = Inner(self._inner, self._compile, options)
         if self._split or len(module.graph.nodes) >= 2 * self._min_nodes:
             try:
-                return self._share(module, inputs, inner)
+                return _moved.or_else(
+                    lambda: self._share(module, inputs, inner),
+                    lambda: inner(module, inputs),
+                    "refold's backend compiles each graph whole",
+                )
             except Unsupported as reason:
                 _core.log(f"the graph is left whole: {reason}")
                 if isinstance(reason, Failed):

@@ -31,10 +31,16 @@ def for_each_leaf(module: torch.nn.Module, args: tuple, kwargs: dict, spec: Any)
     if not spec:
         leaves = _private.pytree.tree_leaves((args, kwargs))
         return [_marks(x) if isinstance(x, torch.Tensor) else None for x in leaves]
-    spec = _private.normalize_dynamic_shapes(spec, module, args, kwargs)
+    named = _private.combine_args(module, args, kwargs)
+    # PyTorch 2.13 cannot put keywords in order, which most calls do not need.
+    last = list(named.items())[max(len(named) - len(kwargs), 0) :]
+    is_in_order = [(k, id(v)) for k, v in last] == [(k, id(v)) for k, v in kwargs.items()]
+    if not is_in_order:
+        spec = _private.normalize_dynamic_shapes(spec, module, args, kwargs)
     wrapped = _private.pytree.tree_map_only(int, _private.IntWrapper, (args, kwargs))
     _private.check_dynamic_shapes(_private.combine_args(module, *wrapped), spec)
-    named, spec = _private.combine_args_in_order(module, args, kwargs, spec)
+    if not is_in_order:
+        named, spec = _private.combine_args_in_order(module, args, kwargs, spec)
     in_order = named if isinstance(spec, dict) else type(spec)(named.values())
     return _private.flatten_dynamic_shapes(in_order, spec)
 

@@ -6,6 +6,7 @@
 #include <zip.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdio>
 #include <cstring>
 #include <utility>
@@ -19,6 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t parser_padding = 64;
+constexpr size_t huge_page = size_t{2} << 20;
 
 [[noreturn]] void throw_unreadable() {
   throw IoError("cannot read it: " + std::generic_category().message(errno));
@@ -82,7 +84,6 @@ bool align(zip_t* archive, zip_uint64_t member, std::string_view name, uint64_t 
 }  // namespace
 
 void prefer_huge_pages(void* buffer, size_t bytes) {
-  constexpr size_t huge_page = size_t{2} << 20;
   if (std::align(huge_page, huge_page, buffer, bytes) != nullptr)
     madvise(buffer, bytes, MADV_HUGEPAGE);
 }
@@ -92,9 +93,15 @@ PaddedText::PaddedText(uint64_t size) : size_(size) {
     detail::throw_past_limit(fmt::format("a graph of {} bytes", size), limits::max_graph_bytes,
                              "max_graph_bytes");
   }
-  bytes_ = std::make_unique_for_overwrite<char[]>(size + parser_padding);
-  prefer_huge_pages(bytes_.get(), size);
-  std::memset(bytes_.get() + size, 0, parser_padding);
+  // With room to spare, both ends of a large text lie in whole huge pages too.
+  const size_t spare = size < huge_page ? 0 : huge_page;
+  bytes_ = std::make_unique_for_overwrite<char[]>(size + parser_padding + 2 * spare);
+  start_ = bytes_.get();
+  if (spare != 0) {
+    start_ += -std::bit_cast<uintptr_t>(start_) % huge_page;
+    prefer_huge_pages(start_, size + spare);
+  }
+  std::memset(start_ + size, 0, parser_padding);
 }
 
 PaddedText::PaddedText(std::string_view text) : PaddedText(text.size()) {

@@ -26,11 +26,12 @@ class PaddedText {
   /// Throws `IoError`. It also takes a pipe.
   static PaddedText read_file(const std::filesystem::path& path);
 
-  char* data() { return bytes_.get(); }
-  std::string_view view() const { return {bytes_.get(), size_}; }
+  char* data() { return start_; }
+  std::string_view view() const { return {start_, size_}; }
 
  private:
   std::unique_ptr<char[]> bytes_;
+  char* start_;
   size_t size_;
 };
 

@@ -3,6 +3,7 @@
 
 #include <simdjson.h>
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
@@ -51,9 +52,11 @@ T as(Json value, std::string_view name) {
 }
 
 /// Empty if the field is missing or null.
-inline std::optional<Json> find_field(JsonObject object, std::string_view name) {
+[[gnu::flatten]] inline std::optional<Json> find_field(JsonObject object, std::string_view name) {
   for (auto at = object.begin(), end = object.end(); at != end; ++at) {
-    if (at.key() != name) continue;
+    // A call to `memcmp` costs more than comparing a short key here.
+    const std::string_view key = at.key();
+    if (key.size() != name.size() || std::ranges::mismatch(key, name).in1 != key.end()) continue;
     if (at.value().is_null()) break;
     return at.value();
   }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "formats/pt2/source.h"
@@ -12,11 +13,17 @@ namespace {
 // Where refold's own calls keep their module, in the metadata's `custom` object.
 constexpr std::string_view call_module_key = "refold_module";
 
+// `rfind` looks at one byte at a time.
+size_t find_last(std::string_view text, char wanted) {
+  const void* found = text.empty() ? nullptr : memrchr(text.data(), wanted, text.size());
+  return found != nullptr ? static_cast<const char*>(found) - text.data() : std::string_view::npos;
+}
+
 // The stack is `key,path,class` for each module, outermost first, joined by `;`.
 std::string_view innermost_module(std::string_view stack) {
-  const std::string_view entry = stack.substr(stack.rfind(';') + 1);
+  const std::string_view entry = stack.substr(find_last(stack, ';') + 1);
   const size_t first = entry.find(',');
-  const size_t last = entry.rfind(',');
+  const size_t last = find_last(entry, ',');
   if (first == last) return {};
   std::string_view path = entry.substr(first + 1, last - first - 1);
   for (const std::string_view wrapper : {"_export_root", "L['self']", "."}) {
@@ -35,7 +42,7 @@ std::string module_of_call(JsonObject metadata) {
 }
 
 // Tracing a folded program again copies a call's module to the nodes of its body.
-std::string without_call_module(std::string_view custom) {
+[[gnu::noinline]] std::string without_call_module(std::string_view custom) {
   if (custom.find(call_module_key) == std::string_view::npos)
     return custom == "{}" ? "" : std::string(custom);
   simdjson::dom::parser parser;
@@ -88,24 +95,28 @@ class AnnotationReader {
         JsonObject body;
         if (value["as_graph"]["graph"].get(body) == simdjson::SUCCESS) read_body(body);
       } else if (key != "name" && key != "kind" && !value.is_null()) {
-        add(fmt::format("arguments[{}].{}", position_, key), simdjson::minify(value));
+        add_of_argument(key, value);
       }
     }
     ++position_;
   }
 
-  void read_body(JsonObject graph) {
+  [[gnu::noinline]] void read_body(JsonObject graph) {
     for (const auto [key, value] : graph) {
       if (!is_rewritten_graph_field(key) && key != "is_single_tensor_return")
         add_unknown(fmt::format("arguments[{}].graph.{}", position_, key), value);
     }
   }
 
-  void add_unknown(std::string_view key, Json value) {
+  [[gnu::noinline]] void add_unknown(std::string_view key, Json value) {
     if (!value.is_null()) add(key, simdjson::minify(value));
   }
 
-  void add(std::string_view key, std::string_view json) {
+  [[gnu::noinline]] void add_of_argument(std::string_view key, Json value) {
+    add(fmt::format("arguments[{}].{}", position_, key), simdjson::minify(value));
+  }
+
+  [[gnu::noinline]] void add(std::string_view key, std::string_view json) {
     text_ += fmt::format("{}{}={}", text_.empty() ? "" : ", ", key, json);
   }
 
@@ -132,7 +143,9 @@ std::string custom_metadata(JsonObject node) {
   return without_call_module(custom);
 }
 
-std::string read_annotation(JsonObject node) { return AnnotationReader().of_node(node); }
+[[gnu::flatten]] std::string read_annotation(JsonObject node) {
+  return AnnotationReader().of_node(node);
+}
 
 std::string new_metadata(const Location* location, std::string_view custom) {
   nlohmann::json metadata = nlohmann::json::object();

@@ -1,0 +1,40 @@
+"""What stands in for refold's calls where a private name has moved."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import refold
+from refold import _moved
+
+EXPORTS = "torch.export.export is used, which is slower"
+
+
+def export(
+    model: Any, args: tuple, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, folds: bool
+) -> Any:
+    import torch
+
+    def guarded() -> Any:
+        from refold._trace.fallback import export_with_pytorch
+
+        return export_with_pytorch(model, args, dict(kwargs or {}), dynamic_shapes)
+
+    program = _moved.or_else(
+        guarded,
+        lambda: torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes),
+        EXPORTS,
+    )
+    return refold.fold(program) if folds else program
+
+
+def through_file(program: Any, analyze: Callable[[Path], "refold.Report"]) -> "refold.Report":
+    import torch
+
+    if not isinstance(program, torch.export.ExportedProgram):
+        raise refold.Error("with this PyTorch, refold can analyse only an ExportedProgram")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "program.pt2")
+        torch.export.save(program, path)
+        return analyze(path)
