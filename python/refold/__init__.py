@@ -190,12 +190,19 @@ def compile(
     then. What refold cannot trace goes to `torch.compile` with a warning, or is a `TraceError` with
     `fullgraph`. `repeats_only` leaves eager what does not repeat. See docs/compile.md.
     """
-    from refold._compile import function, module
 
-    chosen = function.Options(
-        inner, mode, options, dynamic, fullgraph, repeats_only, recompile_limit, job_id
-    )
-    return module.wrap(model, chosen)
+    def ours() -> Any:
+        from refold._compile import function, module
+
+        chosen = function.Options(
+            inner, mode, options, dynamic, fullgraph, repeats_only, recompile_limit, job_id
+        )
+        return module.wrap(model, chosen)
+
+    def stock() -> Any:
+        return _stock.compile(model, backend=inner, mode=mode, options=options, dynamic=dynamic)
+
+    return _moved.or_else(ours, None if fullgraph else stock, _stock.COMPILES)
 
 
 def _names(operators: Iterable[str]) -> list[str]:

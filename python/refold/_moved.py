@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TypeVar
 
-from refold import _core
+from refold._core import Error, TraceError
 
 _Result = TypeVar("_Result")
 
@@ -29,7 +29,7 @@ def _lack_of(name: str) -> str:
 
 def error_for(name: str) -> Exception:
     _thread.missed = name
-    return _core.Error(f"{_lack_of(name)}, which refold needs here")
+    return Error(f"{_lack_of(name)}, which refold needs here")
 
 
 def _missed_attribute(error: Exception) -> str:
@@ -61,7 +61,7 @@ def or_else(
     finally:
         _thread.missed = outer
     if fallback is None:
-        raise _core.TraceError(f"{_lack_of(missed)}, which refold's tracer needs")
+        raise TraceError(f"{_lack_of(missed)}, which refold's tracer needs")
     if consequence not in _warned:
         _warned.add(consequence)
         warnings.warn(f"{_lack_of(missed)}, so {consequence}", stacklevel=3)

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from refold import _moved
+from refold._moved import error_for
 
 NAMES = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
@@ -164,7 +164,7 @@ def __getattr__(name: str) -> Any:
     try:
         globals()[name] = pkgutil.resolve_name(NAMES[name])
     except (ImportError, AttributeError) as cause:
-        raise _moved.error_for(NAMES[name].replace(":", ".")) from cause
+        raise error_for(NAMES[name].replace(":", ".")) from cause
     return globals()[name]
 
 

@@ -9,6 +9,7 @@ import refold
 from refold import _moved
 
 EXPORTS = "torch.export.export is used, which is slower"
+COMPILES = "torch.compile is used, which is slower to compile"
 
 
 def export(
@@ -27,6 +28,13 @@ def export(
         EXPORTS,
     )
     return refold.fold(program) if folds else program
+
+
+def compile(model: Any, **options: Any) -> Any:
+    import torch
+
+    is_exported = isinstance(model, torch.export.ExportedProgram)
+    return torch.compile(model.module() if is_exported else model, **options)
 
 
 def through_file(program: Any, analyze: Callable[[Path], "refold.Report"]) -> "refold.Report":

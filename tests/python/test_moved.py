@@ -101,11 +101,22 @@ def test_the_backend_compiles_the_graph_whole(move):
     assert torch.equal(twice(run), model(X)) and sizes == [12, 12]
 
 
+def test_compile_uses_torch_compile(move):
+    model = layers()
+    move("push_dispatch_mode")
+    compiled = refold.compile(model, inner="eager")
+    assert torch.equal(twice(lambda: compiled(X)), model(X))
+    with pytest.raises(refold.TraceError, match="has no torch._C._gone"):
+        refold.compile(model, inner="eager", fullgraph=True)(X)
+
+
 def test_a_name_that_importing_the_tracer_needs():
     script = """if True:
         import refold, torch
         from refold import _private
         _private.NAMES["ExportFunctionMode"] = "torch._gone:Mode"
-        print(refold.export(torch.nn.ReLU(), (torch.ones(1),)).module()(-torch.ones(1)).item())"""
+        model, x = torch.nn.ReLU(), -torch.ones(1)
+        print(*refold.export(model, (x,)).module()(x), *refold.compile(model, inner="eager")(x))"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.stdout, done.stderr.count("has no torch._gone.Mode")) == ("0.0\n", 1), done.stderr
+    assert done.stdout == "tensor(0.) tensor(0.)\n", done.stderr
+    assert done.stderr.count("has no torch._gone.Mode") == 2

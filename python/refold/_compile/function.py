@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import refold
-from refold import _core, _logging, _private, _recording
+from refold import _core, _logging, _moved, _private, _recording, _stock
 from refold._compile import arguments, facts
 from refold._compile.arguments import Arguments
 from refold._compile.artifact import ReportingInner, make_artifact
@@ -90,6 +90,7 @@ class Compiled:
         self._view = ModelView(self._cache, root if isinstance(root, nn.Module) else None)
         self._lock = threading.RLock()
         self._is_compiling = False
+        self._lacks_a_name = False
         # The kinds of call whose trace has failed. A model that changes its own state would
         # otherwise be traced at every call.
         self._refused: list[object] = []
@@ -98,8 +99,14 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._target(*args, **kwargs)
+        if self._lacks_a_name:
+            return self._run_in_pytorch(*args, **kwargs)
         with self._lock:
-            run, operands = self._choose(args, kwargs)
+            run, operands = _moved.or_else(
+                lambda: self._choose(args, kwargs),
+                None if self._options.fullgraph else self._leave_to_pytorch,
+                _stock.COMPILES,
+            )
         return run(*args, **kwargs) if operands is None else run(operands)
 
     def _choose(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple | None]:
@@ -131,6 +138,10 @@ class Compiled:
             return self._run_in_pytorch, None
         del weights
         return self._compile(settings, given)
+
+    def _leave_to_pytorch(self) -> tuple[Any, None]:
+        self._lacks_a_name = True
+        return self._run_in_pytorch, None
 
     def _facts(self, given: Arguments) -> tuple:
         return given.facts(self._view.weight_names), self._view.facts, arguments.setting_facts()
