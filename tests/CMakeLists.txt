@@ -31,7 +31,7 @@ file(COPY compatibility/folded.pt2 compatibility/profiles DESTINATION compatibil
 
 # These use the built programs as a user would.
 foreach(module tools/test_command tools/test_files tools/test_exports tools/test_examples
-    compatibility/test_release project/test_docs project/test_layering)
+    compatibility/test_release project/test_dev project/test_docs project/test_layering)
   cmake_path(GET module FILENAME name)
   cmake_path(GET module PARENT_PATH folder)
   add_test(NAME ${name} COMMAND Python3::Interpreter -B -m unittest ${name}
