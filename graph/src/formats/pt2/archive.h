@@ -26,11 +26,12 @@ class PaddedText {
   /// Throws `IoError`. It also takes a pipe.
   static PaddedText read_file(const std::filesystem::path& path);
 
-  char* data() { return bytes_.get(); }
-  std::string_view view() const { return {bytes_.get(), size_}; }
+  char* data() { return start_; }
+  std::string_view view() const { return {start_, size_}; }
 
  private:
   std::unique_ptr<char[]> bytes_;
+  char* start_;
   size_t size_;
 };
 
@@ -55,7 +56,8 @@ class Archive {
   bool is_at(size_t member, const std::filesystem::path& path) const;
 
   /// Streams `members` to a zip file at `path` as PyTorch stores them: not compressed, and each at
-  /// a multiple of 64 bytes. Throws `IoError` with the bare cause.
+  /// a multiple of 64 bytes. JSON that was compressed here is deflated, and comes last. Throws
+  /// `IoError` with the bare cause.
   void write(const std::filesystem::path& path, std::span<const NewMember> members) const;
 
  private:
@@ -64,6 +66,7 @@ class Archive {
   };
   using Zip = std::unique_ptr<zip, Discard>;
 
+  bool is_compressed(size_t member) const;
   void list_folder();
   void list_zip();
   void add_member(std::string name, uint64_t zip_index);
