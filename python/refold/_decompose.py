@@ -8,7 +8,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 import refold
-from refold import _collector, _private
+from refold import _collector, _private, _recording
 from refold._inline import inline, is_call
 
 # A smaller region takes PyTorch longer to call than to lower.
@@ -46,18 +46,25 @@ def _lower_each_body_once(program: ExportedProgram, table: Any) -> ExportedProgr
     if not _has_calls(folded):
         return None
     try:
-        lowered = folded.run_decompositions(table)
-    except Exception:
+        with _recording.phase("lowering"):
+            lowered = folded.run_decompositions(table)
+    except Exception as error:
         # Lowering may give a body what PyTorch refuses there. A fault of the program's recurs.
+        _recording.note_plan(None)
+        _recording.note_fallback(f"the graph is lowered flat, since its bodies gave {error!r}")
         return None
     # The signatures of submodules name values that may have no other use.
     names_values = any(entry.signature for entry in lowered.module_call_graph[1:])
-    return inline(lowered, None if names_values else _tidy)
+    with _recording.phase("inlining"):
+        return inline(lowered, None if names_values else _tidy)
 
 
 def decompose(program: Any, table: Mapping[Any, Any] | None) -> ExportedProgram:
     if not isinstance(program, ExportedProgram):
         raise TypeError(f"expected an ExportedProgram, but got {type(program).__name__}")
-    if (lowered := _lower_each_body_once(program, table)) is not None:
-        return lowered
-    return (inline(program) if _has_calls(program) else program).run_decompositions(table)
+    with _recording.graph("decompose of ExportedProgram"):
+        _recording.note_module(program.graph_module, is_folded=not _has_calls(program))
+        if (lowered := _lower_each_body_once(program, table)) is not None:
+            return lowered
+        with _recording.phase("lowering"):
+            return (inline(program) if _has_calls(program) else program).run_decompositions(table)

@@ -8,7 +8,8 @@ import torch
 from torch.export import AdditionalInputs, ExportedProgram
 
 import refold
-from refold._programs import warn_if_untested
+from refold import _recording
+from refold._programs import logged, warn_if_untested
 from refold._report import Report
 from refold._trace import declarations, run
 from refold._trace.exported import to_exported_program
@@ -31,11 +32,13 @@ def _trace_or_warn(
     model: torch.nn.Module, args: tuple, kwargs: dict, spec: Any, folds: bool, fallback: bool
 ) -> run.Trace | None:
     try:
-        return run.trace(model, args, kwargs, spec, is_for_folding=folds)
+        with _recording.phase("tracing"):
+            return run.trace(model, args, kwargs, spec, is_for_folding=folds)
     except CannotFollow as reason:
         if not fallback:
             raise
         message = f"{reason}, so torch.export.export is used, which is slower"
+    _recording.note_fallback(message)
     warnings.warn(message, stacklevel=4)
     return None
 
@@ -50,14 +53,22 @@ def export(
 ) -> ExportedProgram:
     args, kwargs = _checked(model, args, kwargs)
     spec = declarations.resolve(model, args, kwargs, dynamic_shapes)
-    if trace := _trace_or_warn(model, args, kwargs, spec, fold, fallback):
-        program = trace.program
-        if fold:
-            program = program.fold(type(model).__name__, _MIN_NODES, False, trace.seconds)[0]
-        exported = to_exported_program(trace, program, model, args, kwargs)
-    else:
-        exported = export_with_pytorch(model, args, kwargs, spec)
-        exported = refold.fold(exported) if fold else exported
+    name = type(model).__name__
+    with _recording.graph(f"export of {name}"):
+        if trace := _trace_or_warn(model, args, kwargs, spec, fold, fallback):
+            program = trace.program
+            if fold:
+                with _recording.phase("planning"):
+                    program, report = program.fold(name, _MIN_NODES, False, trace.seconds)
+                _recording.note_plan(report)
+            with _recording.phase("building"):
+                exported = to_exported_program(trace, program, model, args, kwargs)
+        else:
+            with _recording.phase("tracing by PyTorch"):
+                exported = export_with_pytorch(model, args, kwargs, spec)
+            exported = refold.fold(exported) if fold else exported
+        if not fold:
+            _recording.note_module(exported.graph_module, is_folded=False)
     if isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes.verify(exported)
     return exported
@@ -75,7 +86,7 @@ def analyze(
     args, kwargs = _checked(model, args, kwargs)
     spec = declarations.resolve(model, args, kwargs, dynamic_shapes)
     if trace := _trace_or_warn(model, args, kwargs, spec, True, True):
-        return Report(
+        return logged(
             trace.program.fold(type(model).__name__, min_nodes, lift_numbers, trace.seconds)[1]
         )
     exported = export_with_pytorch(model, args, kwargs, spec)

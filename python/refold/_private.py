@@ -58,6 +58,7 @@ NAMES = {
     "graph_compile": "torch._functorch._aot_autograd.graph_compile",
     "keeping_dispatch_keys": "torch._C:_PreserveDispatchKeyGuard",
     "counters": "torch._dynamo.utils:counters",
+    "metrics_context": "torch._dynamo.utils:get_metrics_context",
     "LocalSource": "torch._dynamo.source:LocalSource",
     "lookup_backend": "torch._dynamo:lookup_backend",
     "resettable_backends": "torch._dynamo.eval_frame:cached_backends",
@@ -171,6 +172,23 @@ def first_expression(size: Any) -> Any:
 
 def is_logged(artifact: str) -> bool:
     return __getattr__("logs").log_state.is_artifact_enabled(artifact)
+
+
+def disk_cache_hits() -> int:
+    counters = __getattr__("counters")
+    return (
+        counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"]
+    )
+
+
+def frame_in_compile() -> tuple[str, str | None]:
+    """The name of what Dynamo is compiling, and its reason if it does so again."""
+    codes = __getattr__("TracingContext").get_traced_code()
+    number = __getattr__("CompileContext").current_compile_id()
+    if not codes or number is None:
+        return "torch.compile", None
+    reason = __getattr__("metrics_context")()._metrics.get("recompile_reason")
+    return f"{codes[0].co_name} [{number}]", reason
 
 
 def dual_level() -> int:

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from refold import _core, _private
+from refold import _core, _private, _recording
 from refold._fx import one_graph
 from refold._fx.describe import Description
 from refold._fx.examples import fingerprint, is_plain_tensor
@@ -63,15 +63,26 @@ def _digest(described: Description) -> str:
 def analyze(program: Any, min_nodes: int, pure: Collection[str], lift_numbers: bool) -> Report:
     described = _describe(program, pure)
     name = type(program).__name__
-    return Report(described.plan(name, _core.Target.exported(), min_nodes, lift_numbers)[1])
+    return logged(described.plan(name, _core.Target.exported(), min_nodes, lift_numbers)[1])
+
+
+def logged(report: _core.Report) -> Report:
+    _core.log(report.summary_line())
+    return Report(report)
 
 
 def fold(program: Any, min_nodes: int, pure: Collection[str], lift_numbers: bool) -> Any:
-    described = _describe(program, pure)
-    plan, _ = described.plan(
-        type(program).__name__, _core.Target.exported(), min_nodes, lift_numbers
-    )
-    prefix = f"refold_{_digest(described)}_{min_nodes}{'n' * lift_numbers}"
+    name = type(program).__name__
+    with _recording.graph(f"fold of {name}"):
+        with _recording.phase("planning"):
+            described = _describe(program, pure)
+            plan, _ = described.plan(name, _core.Target.exported(), min_nodes, lift_numbers)
+        with _recording.phase("building"):
+            return _folded(program, described, plan, f"{min_nodes}{'n' * lift_numbers}")
+
+
+def _folded(program: Any, described: Description, plan: _core.Plan, settings: str) -> Any:
+    prefix = f"refold_{_digest(described)}_{settings}"
     identifiers = (f"{prefix}_{number}" for number in itertools.count())
     module = one_graph.apply(described, plan, identifiers.__next__, for_compiler=False)
     if not isinstance(program, ExportedProgram):

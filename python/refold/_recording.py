@@ -10,17 +10,33 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from typing import Any
 
 from refold import _core, _logging
 from refold._report import Report, Reports
 
 
 @dataclass
+class Part:
+    """What is compiled as one function. `runs` are the positions of its calls in the graph."""
+
+    name: str
+    nodes: int = 0
+    seconds: float = 0.0
+    origin: _core.PartOrigin = _core.PartOrigin.earlier_graph
+    runs: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass
 class _Graph:
     name: str
     report: _core.Report | None = None
+    # The FX graph as it came, if it goes to a compiler or is not planned.
+    module: Any = None
+    is_folded: bool = True
     phases: dict[str, float] = field(default_factory=dict)
+    parts: list[Part] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
     recompiles: list[str] = field(default_factory=list)
 
@@ -53,12 +69,14 @@ def _record_until_exit(folder: str) -> None:
 
 
 def _save(reports: Reports, folder: str) -> None:
+    # Each process of a job has files of its own.
+    stem = os.path.join(folder, f"refold-{os.getpid()}")
     try:
         os.makedirs(folder, exist_ok=True)
-        with open(os.path.join(folder, f"refold-{os.getpid()}.txt"), "w") as file:
-            print(reports, file=file)
+        _core.write_file(os.fsencode(f"{stem}.txt"), f"{reports}\n")
+        reports.save_html(f"{stem}.html")
     except OSError as error:
-        _logging.warn(f"REFOLD_REPORT: {error}")
+        _logging.warn(f"the reports for REFOLD_REPORT cannot be saved: {error}")
 
 
 @contextlib.contextmanager
@@ -72,7 +90,7 @@ def _handling(current: _Graph | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def graph(name: str) -> Iterator[None]:
-    """Around all the handling of one graph. It joins an outer block that has no report yet."""
+    """Around all the handling of one graph. It joins an outer block that has no plan yet."""
     if _thread.graph is not None and _thread.graph.report is None:
         yield
         return
@@ -80,22 +98,85 @@ def graph(name: str) -> Iterator[None]:
         _record_until_exit(folder)
     with _handling(current := _Graph(name)):
         yield
-    if current.report is not None:
-        for reports in list(_open.values()):
-            reports.append(Report(current.report))
+    if current.is_folded or _open or _core.is_logging():
+        _finish(current)
+
+
+def _calls(module: Any) -> list[Any]:
+    graphs = (inner.graph for inner in module.modules() if hasattr(inner, "recompile"))
+    return [node for it in graphs for node in it.nodes if node.op.startswith("call_")]
+
+
+def _finish(current: _Graph) -> None:
+    from refold._fx.naming import module_of
+
+    calls = [] if current.module is None else _calls(current.module)
+    report = current.report or _core.unplanned([module_of(node) for node in calls])
+    report.add_history(
+        current.name,
+        len(calls) if current.parts else None,
+        list(current.phases.items()),
+        [astuple(part) for part in current.parts],
+        current.fallbacks,
+        current.recompiles,
+        current.is_folded,
+    )
+    _core.log(report.summary_line())
+    if cause := report.why_little_is_shared():
+        _warn_once(cause)
+    if recordings := list(_open.values()):
+        made = Report(report)
+        for reports in recordings:
+            reports.append(made)
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(cause: str) -> None:
+    _logging.warn(f"refold shares almost nothing of a graph with repeated modules: {cause}")
 
 
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
-    current, start = _thread.graph, time.perf_counter()
+    """The time of the phases within it is theirs alone."""
+    phases = {} if _thread.graph is None else _thread.graph.phases
+    phases.setdefault(name, 0.0)
+    start = time.perf_counter() - sum(phases.values())
     try:
         yield
     finally:
-        if current is not None:
-            current.phases[name] = current.phases.get(name, 0) + time.perf_counter() - start
+        phases[name] += time.perf_counter() - sum(phases.values()) - start
 
 
-def note_plan(report: _core.Report) -> None:
+def add_part(part: Part) -> Part:
+    if _thread.graph is not None:
+        _thread.graph.parts.append(part)
+    return part
+
+
+@contextlib.contextmanager
+def compiling(part: Part, module: Any) -> Iterator[None]:
+    """Around the compiler's work on `module`. What it asks of refold is about other graphs."""
+    from refold import _private
+
+    part.nodes, part.origin = len(_calls(module)), _core.PartOrigin.compiled
+    hits, start = _private.disk_cache_hits(), time.perf_counter()
+    try:
+        with phase("compiling"), _handling(None):
+            yield
+    finally:
+        part.seconds = time.perf_counter() - start
+    if _private.disk_cache_hits() > hits:
+        part.origin = _core.PartOrigin.disk_cache
+
+
+def note_module(module: Any, *, is_folded: bool = True) -> None:
+    """The FX graph as it came. A later note does not replace it."""
+    if _thread.graph is not None and _thread.graph.module is None:
+        _thread.graph.module, _thread.graph.is_folded = module, is_folded
+
+
+def note_plan(report: _core.Report | None) -> None:
+    """None takes back a plan that could not be applied."""
     if _thread.graph is not None:
         _thread.graph.report = report
 

@@ -40,6 +40,7 @@ class Mismatch:
     cost: int
     summary: str
     advice: str
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,24 @@ class Refusal:
     cost: int
     summary: str
     advice: str
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Part:
+    """What the compiler made one function of. `origin` says if a cache had it."""
+
+    name: str
+    nodes: int
+    calls: int
+    seconds: float
+    origin: str
+
+
+def _in_frame(page: str) -> str:
+    """A frame keeps the page's style out of the notebook."""
+    style = "width:100%;height:36em;border:0"
+    return f'<iframe sandbox srcdoc="{html.escape(page)}" style="{style}"></iframe>'
 
 
 def _record(kind: Any, entry: dict[str, Any]) -> Any:
@@ -67,11 +86,17 @@ class Report:
     def __init__(self, native: _core.Report) -> None:
         self._native = native
         data = self.to_dict()
+        self.name: str = data["name"]
         self.nodes: int = data["nodes"]
         self.nodes_left: int = data["nodes_left"]
         self.bodies: list[Body] = [_record(Body, entry) for entry in data["bodies"]]
         self.mismatches: list[Mismatch] = [_record(Mismatch, entry) for entry in data["mismatches"]]
         self.refusals: list[Refusal] = [_record(Refusal, entry) for entry in data["refusals"]]
+        self.designs: list[str] = [entry["summary"] for entry in data["designs"]]
+        self.phases: dict[str, float] = data["phases"]
+        self.parts: list[Part] = [_record(Part, entry) for entry in data["parts"]]
+        self.fallbacks: list[str] = data["fallbacks"]
+        self.recompiles: list[str] = data["recompiles"]
 
     def to_dict(self) -> dict[str, Any]:
         """All that `refold analyze --json` prints."""
@@ -79,16 +104,27 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes the report as one self-contained page."""
-        self._native.save_html(os.fsencode(path))
+        _core.write_file(os.fsencode(path), self._native.html())
 
     def __repr__(self) -> str:
         return self._native.text().rstrip()
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's style out of the notebook.
-        page = html.escape(self._native.html())
-        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:36em;border:0"></iframe>'
+        return _in_frame(self._native.html())
 
 
 class Reports(list[Report]):
     """Those of one run, in the order in which their graphs were finished."""
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes them all as one self-contained page."""
+        _core.write_file(os.fsencode(path), _core.reports_html(self._natives()))
+
+    def __repr__(self) -> str:
+        return _core.reports_text(self._natives()).rstrip()
+
+    def _repr_html_(self) -> str:
+        return _in_frame(_core.reports_html(self._natives()))
+
+    def _natives(self) -> list[_core.Report]:
+        return [report._native for report in self]

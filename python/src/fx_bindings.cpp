@@ -115,6 +115,7 @@ void bind_plans(nb::module_& module) {
   nb::class_<OperandPlace>(module, "OperandPlace").def_ro("node", &OperandPlace::node);
   nb::class_<PlannedGraph>(module, "PlannedGraph")
       .def_prop_ro("source", [](const PlannedGraph& graph) { return index(graph.source); })
+      .def_ro("name", &PlannedGraph::name)
       .def_ro("run", &PlannedGraph::run)
       .def_ro("is_marked", &PlannedGraph::is_marked)
       .def_ro("calls", &PlannedGraph::calls)

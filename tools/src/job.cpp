@@ -53,7 +53,6 @@ void refuse_page_over_program(const Job& job, const Program& program) {
 Report fold_file(const Job& job, const std::function<void(std::string_view)>& on_step) {
   Report report{job.file, job.output};
   Context context;
-  const DispatchMetrics counted(context);
   // A page that cannot be created is found out before any other work is done.
   std::optional<AtomicFile> page;
   if (!job.html.empty()) page.emplace(job.html);
@@ -67,6 +66,8 @@ Report fold_file(const Job& job, const std::function<void(std::string_view)>& on
 
   on_step("propagating");
   const GraphFacts facts = [&] {
+    // Folding looks into bodies again, and those calls have been counted.
+    const DispatchMetrics counted(context);
     const Phase phase("propagate");
     return propagate(file.program);
   }();

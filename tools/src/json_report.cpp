@@ -69,6 +69,9 @@ Json near_miss_json(const NearMiss& miss) {
   entry["cost"] = miss.cost;
   entry["summary"] = miss.summary;
   entry["advice"] = miss.advice;
+  entry["others"] = array_of(miss.others, mismatch_json);
+  entry["spreads_to"] = miss.spreads_to;
+  entry["seconds"] = miss.seconds;
   return entry;
 }
 
@@ -82,7 +85,20 @@ Json refusal_json(const Refusal& refusal) {
           {"shrunk", refusal.shrunk},
           {"cost", refusal.cost},
           {"summary", refusal.summary},
-          {"advice", refusal.advice}};
+          {"advice", refusal.advice},
+          {"seconds", refusal.seconds}};
+}
+
+Json design_json(const Design& design) {
+  return {{"summary", design.summary}, {"copies", design.copies}, {"cost", design.cost}};
+}
+
+Json part_json(const CompiledPart& part) {
+  return {{"name", part.name},
+          {"nodes", part.nodes},
+          {"calls", part.runs.size()},
+          {"seconds", part.seconds},
+          {"origin", to_string(part.origin)}};
 }
 
 Json body_json(const Body& body) {
@@ -183,11 +199,18 @@ std::string to_json(const Report& report) {
     return Json{
         {"node", failure.node}, {"kind", to_string(failure.kind)}, {"error", failure.message}};
   });
-  return dumped({{"nodes", analysis.nodes},
+  Json phases = Json::object();
+  for (const TimedPhase& phase : report.history.phases) phases[phase.name] = phase.seconds;
+  return dumped({{"name", report.name}, {"nodes", analysis.nodes},
                  {"nodes_left", analysis.nodes_left},
                  {"bodies", array_of(analysis.bodies, body_json)},
                  {"mismatches", array_of(analysis.mismatches, near_miss_json)},
                  {"refusals", array_of(analysis.refusals, refusal_json)},
+                 {"designs", array_of(analysis.designs, design_json)},
+                 {"phases", phases},
+                 {"parts", array_of(report.history.parts, part_json)},
+                 {"fallbacks", report.history.fallbacks},
+                 {"recompiles", report.history.recompiles},
                  {"constraints", array_of(report.constraints, constraint_json)},
                  {"failures", failures},
                  {"declared_pure", analysis.declared_pure},

@@ -3,7 +3,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <array>
 #include <set>
+
+#include "refold/graph/labels.h"
 
 namespace refold::tools {
 
@@ -18,14 +21,61 @@ std::string counted(uint64_t number, std::string_view one, std::string_view many
   return fmt::format("{} {}s", grouped(number), one);
 }
 
-std::string headline(const Analysis& analysis) {
+std::string duration(double seconds) {
+  return seconds < 0.9995 ? fmt::format("{:.{}f} ms", 1000 * seconds, seconds < 0.01 ? 1 : 0)
+                          : fmt::format("{:.1f} s", seconds);
+}
+
+double total_seconds(const History& history) {
+  double total = 0;
+  for (const TimedPhase& phase : history.phases) total += phase.seconds;
+  return total;
+}
+
+std::string headline(const Report& report) {
+  const Analysis& analysis = report.analysis;
+  if (!report.history.is_folded) return counted(analysis.nodes, "node") + ", not folded";
+  if (analysis.nodes == 0 && !report.history.fallbacks.empty()) return "not traced by refold";
   const std::string start = fmt::format("{}, {} left to compile", counted(analysis.nodes, "node"),
                                         grouped(analysis.nodes_left));
   if (analysis.nodes_left >= analysis.nodes)
     return start + (analysis.bodies.empty() ? " (nothing is shared)" : " (nothing more is shared)");
+  if (analysis.nodes_left == 0) return start;
   return fmt::format(
       "{} ({:.1f}x fewer)", start,
       static_cast<double>(analysis.nodes) / static_cast<double>(analysis.nodes_left));
+}
+
+std::string headline(std::span<const Report* const> reports) {
+  if (reports.empty()) return "refold handled no graph";
+  Report all;
+  double seconds = 0;
+  for (const Report* report : reports) {
+    all.analysis.nodes += report->analysis.nodes;
+    all.analysis.nodes_left += report->analysis.nodes_left;
+    seconds += total_seconds(report->history);
+  }
+  return fmt::format("{}: {}, in {}", counted(reports.size(), "graph"), headline(all),
+                     duration(seconds));
+}
+
+std::string price(uint64_t nodes, double seconds) {
+  return "costs " + counted(nodes, "node") + (seconds > 0 ? ", about " + duration(seconds) : "");
+}
+
+std::string both_values(const Mismatch& mismatch) {
+  return fmt::format("{}: {} here, {} there", mismatch.path, mismatch.right.value,
+                     mismatch.left.value);
+}
+
+std::string refusal_title(const Refusal& refusal) {
+  return fmt::format("{}: {}", refold::detail::brief_labels(refusal.copies),
+                     refusal.shrunk ? "shared in part" : "not shared");
+}
+
+std::string_view to_string(PartOrigin origin) {
+  constexpr std::array names = {"compiled", "disk cache", "earlier graph"};
+  return names.at(static_cast<size_t>(origin));
 }
 
 std::string cache_summary(const CallCounts& counts) {

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "phrases.h"
+#include "refold/graph/labels.h"
 #include "refold/logging/printable.h"
 
 namespace refold::tools {
@@ -30,7 +31,7 @@ void add_bodies(TextPage& page, const Analysis& analysis) {
     size_width = std::max(size_width, size_of(body).size());
   }
   page.list(analysis.bodies, 20, [&](const Body& body) {
-    const std::string modules = page.shortened(summarize_labels(modules_of(body)));
+    const std::string modules = page.labels(modules_of(body));
     page.add(fmt::format("  {:{}}", std::string(2 * (body.depth - 1), ' ') + body.id, id_width),
              Tone::good);
     page.line(modules.empty() ? "   " + size_of(body)
@@ -40,8 +41,7 @@ void add_bodies(TextPage& page, const Analysis& analysis) {
 
 void add_near_miss(TextPage& page, const NearMiss& miss) {
   const Mismatch& mismatch = miss.mismatch;
-  page.add("  " + page.shortened(miss.summary), Tone::warning)
-      .line(fmt::format(" (costs {})", counted(miss.cost, "node")));
+  page.add("  " + miss.summary, Tone::warning).line(" (" + price(miss.cost, miss.seconds) + ')');
   if (miss.variants.size() == 2) {
     page.add(fmt::format("    {}: {} here, {} there", mismatch.path,
                          page.shortened(mismatch.right.value),
@@ -52,17 +52,18 @@ void add_near_miss(TextPage& page, const NearMiss& miss) {
         .line(beside(mismatch.right.source), Tone::faint);
     page.list(miss.variants, 8, [&](const Variant& variant) {
       page.line(fmt::format("      {} in {}", page.shortened(variant.value),
-                            page.shortened(summarize_labels(variant.copies))));
+                            page.labels(variant.copies)));
     });
   }
+  for (const Mismatch& other : miss.others)
+    page.add("    also " + page.shortened(both_values(other))).line(beside(other.right.source), Tone::faint);
+  if (!miss.spreads_to.empty()) page.line("    It spreads to " + page.labels(miss.spreads_to) + '.');
   page.line("    " + miss.advice);
 }
 
 void add_refusal(TextPage& page, const Refusal& refusal) {
-  page.add(fmt::format("  {}: {}", page.shortened(summarize_labels(refusal.copies)),
-                       refusal.shrunk ? "shared in part" : "not shared"),
-           Tone::warning);
-  page.line(fmt::format(" (costs {})", counted(refusal.cost, "node")));
+  page.add("  " + refusal_title(refusal), Tone::warning);
+  page.line(" (" + price(refusal.cost, refusal.seconds) + ')');
   page.add("    " + refusal.summary).line(beside(refusal.where.source), Tone::faint);
   page.line("    " + refusal.advice);
 }
@@ -75,7 +76,36 @@ void add_constraint(TextPage& page, const ConstraintViolation& violation) {
   page.line("    This declaration would hold: " + violation.declaration);
 }
 
+void add_times(TextPage& page, const History& history) {
+  if (history.phases.empty()) return;
+  std::string phases;
+  for (const TimedPhase& phase : history.phases)
+    phases += fmt::format("{}{} {}", phases.empty() ? "" : ", ", phase.name, duration(phase.seconds));
+  page.line();
+  page.line("Time: " + phases);
+  std::vector<CompiledPart> parts = history.parts;
+  std::ranges::stable_sort(parts, std::greater(), &CompiledPart::seconds);
+  page.list(parts, 8, [&](const CompiledPart& part) {
+    const bool is_new = part.origin != PartOrigin::earlier_graph;
+    page.add(fmt::format("  {:>8} {:>12}   {}", is_new ? duration(part.seconds) : "",
+                         is_new ? counted(part.nodes, "node") : "", part.name));
+    page.line(part.origin == PartOrigin::compiled
+                  ? ""
+                  : fmt::format("   from {} {}", is_new ? "the" : "an", to_string(part.origin)),
+              Tone::faint);
+  });
+}
+
+void add_lines(TextPage& page, std::string_view title, const std::vector<std::string>& lines) {
+  if (!lines.empty()) page.section(title);
+  page.list(lines, 10, [&](const std::string& line) { page.line("  " + line); });
+}
+
 }  // namespace
+
+std::string TextPage::labels(const std::vector<std::string>& all) const {
+  return style_.lists_all ? summarize_labels(all) : refold::detail::brief_labels(all);
+}
 
 TextPage& TextPage::add(std::string_view text, Tone tone) {
   constexpr std::array codes = {"", "1", "2", "32", "33"};
@@ -124,19 +154,22 @@ void add_cache_summary(TextPage& page, const CacheStats& stats) {
 std::string to_text(const Report& report, TextStyle style) {
   const Analysis& analysis = report.analysis;
   TextPage page(style);
-  page.line(fmt::format("{}: {}", report.name, headline(analysis)), Tone::strong);
+  page.line(fmt::format("{}: {}", report.name, headline(report)), Tone::strong);
   add_bodies(page, analysis);
+  add_lines(page, "Fell back:", report.history.fallbacks);
+  add_lines(page, "Compiled again:", report.history.recompiles);
   add_failures(page, report.failures);
   if (!analysis.mismatches.empty()) page.section("Not shared:");
   page.list(analysis.mismatches, 5, [&](const NearMiss& miss) { add_near_miss(page, miss); });
   if (!analysis.refusals.empty()) page.section("Kept in the caller for safety:");
   page.list(analysis.refusals, 5, [&](const Refusal& refusal) { add_refusal(page, refusal); });
+  if (!analysis.designs.empty()) page.section("Different by design, so there is nothing to do:");
+  page.list(analysis.designs, 5, [&](const Design& design) { page.line("  " + design.summary); });
   if (!report.constraints.empty()) page.section("Less dynamic than declared:");
   page.list(report.constraints, 5,
             [&](const ConstraintViolation& violation) { add_constraint(page, violation); });
-  const std::vector<std::string> assumed = assumptions(report);
-  if (!assumed.empty()) page.section("Taken on trust:");
-  for (const std::string& assumption : assumed) page.line("  " + assumption);
+  add_lines(page, "Taken on trust:", assumptions(report));
+  add_times(page, report.history);
   add_cache_summary(page, report.cache);
   page.list(report.bypass_sites, 5, [&](const BypassSite& site) {
     page.line(fmt::format("  {} x {} at {}: {}", site.calls, site.op, site.source,
@@ -144,6 +177,28 @@ std::string to_text(const Report& report, TextStyle style) {
   });
   if (!report.output.empty()) page.section("Wrote " + report.output);
   return std::move(page).text();
+}
+
+std::string detail::to_text(std::span<const Report* const> reports) {
+  if (reports.size() == 1) return tools::to_text(*reports[0]);
+  std::string text = headline(reports) + '\n';
+  for (const Report* report : reports) {
+    TextPage page({});
+    const History& history = report->history;
+    const Analysis& analysis = report->analysis;
+    page.section(fmt::format("{}: {}, in {}", report->name, headline(*report),
+                             duration(total_seconds(history))));
+    for (const std::string& reason : history.fallbacks) page.line("  fell back: " + reason);
+    for (const std::string& reason : history.recompiles) page.line("  compiled again: " + reason);
+    if (!analysis.mismatches.empty()) add_near_miss(page, analysis.mismatches[0]);
+    if (!analysis.refusals.empty()) add_refusal(page, analysis.refusals[0]);
+    const size_t others = std::max<size_t>(analysis.mismatches.size(), 1) +
+                          std::max<size_t>(analysis.refusals.size(), 1) - 2;
+    if (others > 0) page.line(fmt::format("  and {} in its own report", counted(others, "smaller cause")));
+    for (const Design& design : analysis.designs) page.line("  by design: " + design.summary);
+    text += std::move(page).text();
+  }
+  return text;
 }
 
 }  // namespace refold::tools

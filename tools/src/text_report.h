@@ -28,8 +28,9 @@ class TextPage {
       line("  ... and " + std::to_string(items.size() - shown) + " more; --all lists them",
            Tone::faint);
   }
-  /// Cuts a long list of names short, unless all is to be listed.
+  /// Each cuts its text short, unless all is to be listed.
   std::string shortened(const std::string& text) const;
+  std::string labels(const std::vector<std::string>& all) const;
 
   std::string text() && { return std::move(text_); }
 

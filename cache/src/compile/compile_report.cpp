@@ -86,6 +86,23 @@ void write_input_descriptions(ShapeEnv& shapes, std::span<const NamedTensor> inp
   }
 }
 
+// The counts that this thread's open `DispatchMetrics` started from, outermost first.
+struct OpenCount {
+  const Context* context;
+  CallCounts* start;
+};
+thread_local std::vector<OpenCount> open_counts;
+
+// What an inner one has counted, those around it must not count again.
+void exclude_from_outer(const Context* context, const CallCounts& before, const CallCounts& now) {
+  const auto since = [](uint64_t from, uint64_t to) { return to >= from ? to - from : 0; };
+  CallCounts counted{since(before.hits, now.hits), since(before.misses, now.misses)};
+  counted.bypasses_by_reason[0] = since(before.bypasses(), now.bypasses());
+  for (const OpenCount& outer : open_counts) {
+    if (outer.context == context) *outer.start += counted;
+  }
+}
+
 void add_dispatch_counts(const CallCounts& before, const CallCounts& now) {
   // A count is lower than before if the statistics were reset.
   const auto add = [](std::string_view field, uint64_t from, uint64_t to) {
@@ -104,11 +121,19 @@ void trace_inputs(ShapeEnv& shapes, std::span<const NamedTensor> inputs) {
 
 DispatchMetrics::DispatchMetrics(Context& context) : cache_(context) {
   if (metrics::active()) at_start_ = cache_.stats();
+  open_counts.push_back({&context, &at_start_});
 }
 
 DispatchMetrics::~DispatchMetrics() {
+  const auto own = std::ranges::find(open_counts, &at_start_, &OpenCount::start);
+  if (own == open_counts.end()) return;
+  const Context* context = own->context;
+  open_counts.erase(own);
+  if (!metrics::active()) return;
   try {
-    if (metrics::active()) add_dispatch_counts(at_start_, cache_.stats());
+    const CallCounts now = cache_.stats();
+    exclude_from_outer(context, at_start_, now);
+    add_dispatch_counts(at_start_, now);
   } catch (const UsageError& error) {
     warn(error.what());
   }

@@ -10,6 +10,8 @@
 namespace refold {
 namespace detail {
 
+void count_use(bool is_new) { metrics::increment(is_new ? "bodies_installed" : "bodies_reused"); }
+
 Words BodyTable::encode(const Graph& graph, const BodyEntry& entry) {
   const std::vector<Argument> values =
       entry.given ? entry.given->values : values_from_inputs(graph, entry.inputs);
@@ -20,17 +22,19 @@ Words BodyTable::encode(const Graph& graph, const BodyEntry& entry) {
   return std::move(encoding.words);
 }
 
-void BodyTable::note_use(std::string_view function, uint32_t number, bool is_new) {
+void BodyTable::note_use(std::string_view function, uint32_t number, bool is_new, const std::function<std::string()>& copy) {
   auto found = functions_.find(function);
   if (found == functions_.end()) found = functions_.emplace(function, Function()).first;
   Function& user = found->second;
   if (user.used.insert(number).second) user.in_order.push_back(number);
-  metrics::increment(is_new ? "bodies_installed" : "bodies_reused");
   if (!channels::hierarchical_compile.enabled()) return;
 
   const std::string_view name = program_.graph(bodies_[number].id).name();
-  if (!is_new)
-    return REFOLD_LOG(channels::hierarchical_compile, "{}: reused body {}", function, name);
+  if (!is_new) {
+    const std::string label = copy();
+    return REFOLD_LOG(channels::hierarchical_compile, "{}: reused body {}{}", function, name,
+                      label.empty() ? "" : " for " + label);
+  }
   const size_t count = user.in_order.size();
   REFOLD_LOG(channels::hierarchical_compile, "{}: installed body {}; it now has {} {}", function,
              name, count, count == 1 ? "body" : "bodies");
@@ -105,6 +109,7 @@ GraphId SubgraphTable::install(std::string_view function, Graph body,
       .nesting_of(body);
   const uint32_t number = bodies_->install(function, body, {inputs, settings}, [&](uint32_t) {
     if (body.name().empty()) body.set_name(bodies_->next_name());
+    body.set_function(program.keep(function));
     return program.add_graph(std::move(body));
   });
   return bodies_->bodies()[number].id;
@@ -114,7 +119,8 @@ void SubgraphTable::note_reuse(std::string_view function, GraphId body) {
   const auto& all = bodies_->bodies();
   const auto found = std::ranges::find(all, body, &detail::BodyTable::Body::id);
   if (found == all.end()) throw UsageError("the body was not installed in this table");
-  bodies_->note_use(function, static_cast<uint32_t>(found - all.begin()), false);
+  detail::count_use(false);
+  bodies_->note_use(function, static_cast<uint32_t>(found - all.begin()), false, [] { return ""; });
 }
 
 size_t SubgraphTable::size() const { return bodies_->bodies().size(); }

@@ -1,10 +1,12 @@
 // The inside of a `SubgraphTable`, which folding also uses.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 
 #include "compare/difference.h"
+#include "ir/main_module.h"
 
 namespace refold::detail {
 
@@ -17,7 +19,12 @@ struct BodyEntry {
   /// For a body whose results were given and follow from no rule.
   const GraphFacts* given = nullptr;
   bool renames_symbols = false;
+  /// Names the call in the log. If it is empty, the modules of the body do.
+  std::string_view copy{};
 };
+
+/// Adds one call of a body to the metrics.
+void count_use(bool is_new);
 
 class BodyTable {
  public:
@@ -43,12 +50,18 @@ class BodyTable {
       const GraphId id = add(number);
       bodies_[number].id = id;
     }
-    note_use(function, number, is_new);
+    // The table that a traced body came from has counted its calls.
+    if (graph.function().empty()) count_use(is_new);
+    note_use(function, number, is_new, [&] {
+      const auto size = static_cast<uint32_t>(graph.nodes().size());
+      return std::string(entry.copy.empty() ? main_module(graph, 0, size) : entry.copy);
+    });
     return number;
   }
 
-  /// Counts and logs one call of the body.
-  void note_use(std::string_view function, uint32_t number, bool is_new);
+  /// Logs one call of the body. `copy` is asked for the name of one that reuses it.
+  void note_use(std::string_view function, uint32_t number, bool is_new,
+                const std::function<std::string()>& copy);
 
   const std::vector<Body>& bodies() const { return bodies_; }
   /// The numbers of the bodies that `function` has used.

@@ -43,9 +43,9 @@ Properties properties(const TensorMeta& meta, const ShapeEnv& shapes) {
     all.push_back({fmt::format("size {}", d), shapes.to_string(meta.sizes[d]), Property::size});
   for (size_t d = 0; d < meta.sizes.size(); ++d)
     all.push_back({fmt::format("stride {}", d), shapes.to_string(meta.strides[d]),
-                   Property::layout_in_memory});
+                   Property::strides});
   all.insert(all.end(),
-             {{"offset", shapes.to_string(meta.offset), Property::layout_in_memory},
+             {{"offset", shapes.to_string(meta.offset), Property::offset},
               {"requires_grad", python_bool(meta.requires_grad), Property::requires_grad},
               {"conjugate", python_bool(meta.conjugate)},
               {"negative", python_bool(meta.negative)},
@@ -125,6 +125,15 @@ class FieldView {
     if (kind() == FieldKind::input_value || region_.encoder.facts() != nullptr)
       return region_.encoder.value(id);
     return graph_.recorded(id) != nullptr ? *graph_.recorded(id) : Argument();
+  }
+
+  // Of a tensor. A size that depends on data has none.
+  std::vector<std::optional<int64_t>> example_sizes() const {
+    ShapeEnv& own = program().mode().shapes();
+    std::vector<std::optional<int64_t>> sizes;
+    for (const SymInt size : program().context().meta(value().tensor().meta).sizes)
+      sizes.push_back(own.hint(own.size(size)));
+    return sizes;
   }
 
   std::string storage_text() const {
@@ -271,9 +280,14 @@ class FieldPair {
     const Context& context = left_.program().context();
     const Properties left = properties(context.meta(a.tensor().meta), left_.shapes());
     const Properties right = properties(context.meta(b.tensor().meta), right_.shapes());
-    if (left != right) return by_property(MismatchKind::metadata, value_path() + ", ", left, right);
-    return made(MismatchKind::metadata, value_path() + ", order of symbols",
-                to_string(a, left_.shapes()), to_string(b, right_.shapes()));
+    Difference difference =
+        left != right ? by_property(MismatchKind::metadata, value_path() + ", ", left, right)
+                      : made(MismatchKind::metadata, value_path() + ", order of symbols",
+                             to_string(a, left_.shapes()), to_string(b, right_.shapes()));
+    if ((left == right || difference.property == Property::size) &&
+        left_.example_sizes() == right_.example_sizes())
+      difference.property = Property::symbol;
+    return difference;
   }
 
   Difference in_bodies() const {

@@ -13,10 +13,24 @@ struct DescribedRegion {
 };
 
 /// Which part of a value's metadata differs.
-enum class Property : uint8_t { other, dtype, device, size, layout_in_memory, requires_grad };
+enum class Property : uint8_t {
+  other,
+  dtype,
+  device,
+  size,
+  /// A size that is equal in the example.
+  symbol,
+  strides,
+  offset,
+  requires_grad,
+};
 
 struct Difference : Mismatch {
   Property property = Property::other;
+  /// Set only where it is known: the constant can become an operand, or a copy can stand in for
+  /// the tensor that overlaps.
+  bool may_be_lifted = false;
+  bool may_be_cloned = false;
 };
 
 /// The difference between the field `left_at` of one region and `right_at` of the other.

@@ -8,6 +8,8 @@
 #include <map>
 #include <set>
 
+#include "refold/graph/labels.h"
+
 namespace refold {
 namespace {
 
@@ -18,7 +20,7 @@ std::string describe_side(const MismatchSide& side) {
   return place.empty() ? side.value : fmt::format("{} ({})", side.value, place);
 }
 
-/// Labels that differ only in their last number.
+/// Labels that differ only in one number.
 struct NumberedLabels {
   std::string before;
   std::string after;
@@ -37,6 +39,42 @@ std::string describe_runs(const NumberedLabels& labels) {
   }
   const bool needs_braces = !labels.after.empty() && labels.numbers.size() > 1;
   return labels.before + (needs_braces ? '{' + runs + '}' : runs) + labels.after;
+}
+
+// A number counts if it ends a component, as in `3`, `layers.3.fc1` or `mul_3`.
+std::vector<std::pair<size_t, size_t>> numbers_in(const std::string& label) {
+  std::vector<std::pair<size_t, size_t>> found;
+  for (size_t at = 0; at < label.size(); ++at) {
+    if (at > 0 && label[at - 1] != '.' && label[at - 1] != '_') continue;
+    const size_t stop = std::min(label.find_first_not_of("0123456789", at), label.size());
+    const bool is_whole =
+        stop > at && stop - at < 18 && (stop == label.size() || label[stop] == '.');
+    if (is_whole && (label[at] != '0' || stop == at + 1)) found.emplace_back(at, stop);
+  }
+  return found;
+}
+
+// With runs of the number that has `skipped` others after it, or else of the first.
+std::string joined(const std::vector<std::string>& labels, size_t skipped) {
+  std::vector<NumberedLabels> groups;
+  std::map<std::pair<std::string, std::string>, size_t> positions;
+  for (const std::string& label : labels) {
+    if (label.empty()) continue;
+    const auto numbers = numbers_in(label);
+    const auto [begin, end] = numbers.empty()
+                                  ? std::pair(label.size(), label.size())
+                                  : numbers[numbers.size() - std::min(skipped + 1, numbers.size())];
+    const auto [entry, is_new] = positions.try_emplace(
+        {label.substr(0, begin), begin == end ? "\n" : label.substr(end)}, groups.size());
+    if (is_new) groups.push_back({label.substr(0, begin), label.substr(end)});
+    uint64_t number = 0;
+    std::from_chars(label.data() + begin, label.data() + end, number);
+    if (begin != end) groups[entry->second].numbers.insert(number);
+  }
+  std::string text;
+  for (const NumberedLabels& group : groups)
+    text += (text.empty() ? "" : ", ") + describe_runs(group);
+  return text;
 }
 
 }  // namespace
@@ -63,34 +101,30 @@ std::string to_string(const Mismatch& mismatch) {
 }
 
 std::string summarize_labels(const std::vector<std::string>& labels) {
-  constexpr std::string_view digits = "0123456789";
-  std::vector<NumberedLabels> groups;
-  std::map<std::pair<std::string, std::string>, size_t> positions;
-  for (const std::string& label : labels) {
-    if (label.empty()) continue;
-    // A number counts if it is a whole component, as in `layers.3.fc1` or `mul_3`.
-    size_t begin = label.size();
-    size_t end = label.size();
-    uint64_t number = 0;
-    for (size_t at = label.find_first_of("._"); at != std::string::npos;
-         at = label.find_first_of("._", at + 1)) {
-      const size_t stop = std::min(label.find_first_not_of(digits, at + 1), label.size());
-      const bool is_whole =
-          stop > at + 1 && stop - at < 19 && (stop == label.size() || label[stop] == '.');
-      if (!is_whole || (label[at + 1] == '0' && stop > at + 2)) continue;
-      begin = at + 1;
-      end = stop;
-      std::from_chars(label.data() + begin, label.data() + end, number);
-    }
-    const auto [entry, is_new] = positions.try_emplace(
-        {label.substr(0, begin), begin == end ? "\n" : label.substr(end)}, groups.size());
-    if (is_new) groups.push_back({label.substr(0, begin), label.substr(end)});
-    if (begin != end) groups[entry->second].numbers.insert(number);
+  constexpr size_t most_numbers_tried = 3;
+  std::string shortest = joined(labels, 0);
+  for (size_t skipped = 1; skipped < most_numbers_tried; ++skipped) {
+    if (shortest.find(',') == std::string::npos) break;
+    std::string other = joined(labels, skipped);
+    if (other.size() < shortest.size()) shortest = std::move(other);
   }
-  std::string text;
-  for (const NumberedLabels& group : groups)
-    text += (text.empty() ? "" : ", ") + describe_runs(group);
-  return text;
+  return shortest;
+}
+
+void detail::remove_repeats(std::vector<std::string>& labels) {
+  std::set<std::string> seen;
+  std::erase_if(labels, [&](const std::string& label) { return !seen.insert(label).second; });
+}
+
+std::string detail::brief_labels(std::vector<std::string> labels, size_t width) {
+  remove_repeats(labels);
+  const size_t count = labels.size();
+  std::string text = summarize_labels(labels);
+  while (text.size() > width && labels.size() > 1) {
+    labels.resize(labels.size() * 3 / 4);
+    text = summarize_labels(labels);
+  }
+  return labels.size() == count ? text : fmt::format("{} and {} more", text, count - labels.size());
 }
 
 }  // namespace refold

@@ -7,17 +7,33 @@ namespace {
 
 const char* advice_for_metadata(Property property) {
   switch (property) {
-    case Property::dtype: return "Cast it before the block to share the body.";
-    case Property::device: return "Move it to one device before the block to share the body.";
+    case Property::dtype:
+      return "Cast it to the dtype of the others before the block, if that precision will do.";
+    case Property::device: return "Move it to the device of the others before the block.";
     case Property::requires_grad:
-      return "Make it require a gradient in all copies or in none, or trace under torch.no_grad().";
-    case Property::layout_in_memory:
-      return "Pass a contiguous copy of it to each block to share the body.";
+      return "If only some copies are meant to train, there is nothing to do. Otherwise set "
+             "requires_grad alike in all.";
+    case Property::strides:
+      return "Give it the strides of the others before the block, for example with contiguous().";
+    case Property::offset:
+      return "It starts elsewhere in its storage. If nothing writes to that, clone it before each "
+             "block. Otherwise there is nothing to do.";
     case Property::size:
-      return "Copies with other shapes need a body of their own; give them one shape to share it.";
+      return "Another shape needs a body of its own. If it is meant, there is nothing to do.";
+    case Property::symbol:
+      return "The sizes are equal in the example, but may vary apart. If they never do, declare "
+             "both with one Dim. Otherwise there is nothing to do.";
     case Property::other: break;
   }
-  return "Pass the same kind of value to each block to share the body.";
+  return "If it is meant, there is nothing to do. Otherwise pass the same kind of value to each.";
+}
+
+// A function enters a scope of settings again, which a body of one graph cannot.
+const char* advice_for_scope(const Target& target, const Node& node) {
+  const bool is_transform = !is_observed(node) || node.observation->scope == ScopeKind::transform;
+  if (!target.holds_scopes && !is_transform) return "Compile with split=True.";
+  return "Open and close the scope within each block, if the result is the same. Otherwise there "
+         "is nothing to do.";
 }
 
 }  // namespace
@@ -25,16 +41,24 @@ const char* advice_for_metadata(Property property) {
 const char* advice_for(const Difference& difference) {
   switch (difference.kind) {
     case MismatchKind::op:
-      return "Run the same operators in each copy, or move the odd one out of the block.";
+      return "If it is meant, there is nothing to do. Otherwise run the same operators in each "
+             "copy.";
     case MismatchKind::constant:
-      return "Give each copy the same value, or keep it in a tensor, such as a buffer, to share "
-             "the body.";
+      return difference.may_be_lifted
+                 ? "Keep the number in a buffer, or fold with --lift-numbers (lift_numbers=True)."
+                 : "If it is meant, there is nothing to do. Otherwise give each copy the same "
+                   "value.";
     case MismatchKind::wiring:
-      return "Connect the values in the same way in each copy to share the body.";
+      return "If it is meant, there is nothing to do. Otherwise connect the values alike in each "
+             "copy.";
     case MismatchKind::aliasing:
-      return "Clone the tensor before the block, so that each copy gets inputs that overlap alike.";
+      return difference.may_be_cloned
+                 ? "Nothing writes to it, so clone it before the block where it overlaps."
+                 : "There is nothing to do: a copy of its own would change what the model "
+                   "computes or learns.";
     case MismatchKind::settings:
-      return "Run each copy under the same settings and annotations to share the body.";
+      return "If it is meant, there is nothing to do. Otherwise run each copy under the same "
+             "settings and annotations.";
     case MismatchKind::effects:
       return "Give the node the same writes and effects in each copy to share the body.";
     case MismatchKind::metadata: break;
@@ -42,22 +66,23 @@ const char* advice_for(const Difference& difference) {
   return advice_for_metadata(difference.property);
 }
 
-RefusalWords words_for(RefusalReason reason) {
+RefusalWords words_for(RefusalReason reason, const Target& target, const Node& node) {
   using enum RefusalReason;
   switch (reason) {
     case writes_input:
       return {"writes to a tensor from outside the region",
-              "Return the new value instead of writing in place, or export after "
-              "run_decompositions()."};
+              target.holds_scopes ? "Fold after run_decompositions(), which moves the write to the "
+                                    "end, or use the torch.compile backend."
+                                  : "Compile with split=True."};
     case result_aliases_input:
       return {"gives a view of an input, which a region may not return",
-              "Take the view outside the block, or clone it."};
+              "If nothing writes to it later, clone it within the block."};
     case results_alias:
       return {"gives a result that shares memory with another",
-              "Clone one of the two, or take the view outside the block."};
+              "If nothing writes to them later, clone one within the block."};
     case splits_scope:
       return {"belongs to a scope that a call cannot lie in or hold",
-              "Open and close the scope within one block, or around the whole compile."};
+              advice_for_scope(target, node)};
     case unknown_operator:
       return {"has no schema, so it may do anything",
               "If it has no effects and returns fresh tensors, declare it pure (--pure), or "
@@ -87,7 +112,7 @@ RefusalWords words_for(RefusalReason reason) {
           "Compute it outside the block, or under torch.no_grad()."};
     case storage_offset:
       return {"gives a result that starts at an offset, which Inductor misreads after a call",
-              "Clone it within the block."};
+              "If nothing writes to it later, clone it within the block."};
     case order_of_draws:
       return {"draws random numbers, and Inductor would not keep the calls in eager's order",
               "Turn fallback_random off, or compile with split=True."};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compare/difference.h"
+#include "refold/graph/target.h"
 
 namespace refold::detail {
 
@@ -13,6 +14,6 @@ struct RefusalWords {
   const char* advice;
 };
 
-RefusalWords words_for(RefusalReason reason);
+RefusalWords words_for(RefusalReason reason, const Target& target, const Node& node);
 
 }  // namespace refold::detail

@@ -39,6 +39,41 @@ class Survey {
     return total;
   }
 
+  // A marked graph that is called with other inputs must be compiled again, folded or not.
+  uint64_t nodes_compiled_again(const Plan& plan) const {
+    uint64_t total = 0;
+    std::set<GraphId> seen;
+    for (const PlannedGraph& planned : plan.graphs) {
+      if (planned.is_marked && !seen.insert(planned.source).second)
+        total = saturating_add(total, counts_.at(planned.source).own);
+    }
+    return total;
+  }
+
+  // Those of the graph, and of the scopes that lie between them.
+  void add_layers(const Plan& plan, GraphId id, uint64_t position, std::vector<Layer>& out) const {
+    const auto own = plan.layers.find(id);
+    if (own == plan.layers.end()) return;
+    const Graph& graph = program_.graph(id);
+    auto layer = own->second.begin();
+    for (uint32_t at = 0; at < graph.nodes().size(); ++at) {
+      const Node& node = graph.nodes()[at];
+      const uint64_t count = count_of(graph, node).inlined;
+      if (layer != own->second.end() && at >= layer->first_node) {
+        if (at == layer->first_node) out.push_back({position, 0, layer->module});
+        out.back().node_count = saturating_add(out.back().node_count, count);
+        if (at + 1 == layer->first_node + layer->node_count) ++layer;
+      } else if (node.op->higher_order == HigherOrder::set_grad_enabled ||
+                 node.op->higher_order == HigherOrder::autocast) {
+        for (const Operand operand : graph.operands(node)) {
+          if (operand.kind() == Operand::Kind::graph)
+            add_layers(plan, operand.graph(), position + 1, out);
+        }
+      }
+      position = saturating_add(position, count);
+    }
+  }
+
   std::vector<GraphId> describe(const std::set<GraphId>& marked, Analysis& analysis) && {
     analysis_ = &analysis;
     marked_ = &marked;
@@ -177,9 +212,11 @@ class Survey {
 
 }  // namespace
 
-std::vector<GraphId> survey(const Program& before, const Program& after,
+std::vector<GraphId> survey(const Program& before, const Plan& plan, const Program& after,
                             const std::set<GraphId>& marked, Analysis& analysis) {
-  analysis.nodes = Survey(before).nodes_to_compile();
+  const Survey source(before);
+  analysis.nodes = saturating_add(source.nodes_to_compile(), source.nodes_compiled_again(plan));
+  source.add_layers(plan, before.root_id(), 0, analysis.layers);
   return Survey(after).describe(marked, analysis);
 }
 

@@ -3,12 +3,12 @@
 
 #include <set>
 
-#include "refold/graph/analysis.h"
+#include "refold/graph/plan.h"
 
 namespace refold::detail {
 
-/// Fills in the counts, bodies and segments, and returns the graph of each body.
-std::vector<GraphId> survey(const Program& before, const Program& after,
+/// Fills in the counts, bodies, segments and layers, and returns the graph of each body.
+std::vector<GraphId> survey(const Program& before, const Plan& plan, const Program& after,
                             const std::set<GraphId>& marked, Analysis& analysis);
 
 }  // namespace refold::detail

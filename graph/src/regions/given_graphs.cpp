@@ -59,9 +59,12 @@ uint32_t Planner::install_marked(Draft& draft, NodeId call) {
   const GraphId given = known.graph.operands(node).front().graph();
   const std::vector<Argument> inputs = inner_inputs(program_.context(), known, call);
   const bool has_line = node.location != nullptr && !node.location->source.empty();
-  const std::string function =
-      has_line ? fmt::format("region at {}", node.location->source) : "region";
+  std::string function(program_.graph(given).function());
+  if (function.empty())
+    function = has_line ? fmt::format("region at {}", node.location->source) : "region";
+  const MismatchSide caller = side_of(known.graph, call);
   BodyEntry entry{inputs, known.facts.node(call).settings, group_under(draft.place)};
+  entry.copy = caller.module.empty() ? caller.node : caller.module;
   const auto install = [&] {
     return table_.install(function, program_.graph(given), entry, [&](uint32_t) {
       PlannedGraph body = plan_given(
@@ -88,9 +91,7 @@ uint32_t Planner::install_marked(Draft& draft, NodeId call) {
     };
     for (; first_of_its_kind() != given; number = install()) entry.group.push_back(0);
   }
-  const bool has_module = node.location != nullptr && !node.location->module.empty();
-  marked_calls_[number].emplace_back(has_module ? node.location->module
-                                                : known.graph.display_name(call));
+  marked_calls_[number].push_back(caller);
   return previewed_.at(table_.bodies()[number].id);
 }
 

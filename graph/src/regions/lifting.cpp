@@ -14,20 +14,6 @@ bool is_exact_as_double(const Argument& number) {
           number.integer() <= limit);
 }
 
-bool is_liftable(const Context& context, const KnownGraph& known, const Node& node) {
-  const std::span<const Operand> operands = known.graph.operands(node);
-  if (operands.size() < 2 || !operands[0].is_value() ||
-      operands[1].kind() != Operand::Kind::constant || node.op->index == 0) {
-    return false;
-  }
-  const Argument& self = known.facts.value(operands[0].value());
-  if (!self.is_tensor() || !is_exact_as_double(context.constant(operands[1].constant())))
-    return false;
-  const bool has_alpha = operands.size() > 2 && (operands[2].kind() != Operand::Kind::constant ||
-                                                 context.constant(operands[2].constant()) != 1);
-  return !has_alpha && can_lift_number(node.op->name(), context.meta(self.tensor().meta));
-}
-
 Operand number_operand(const NodeSequence& nodes, uint32_t position) {
   return nodes.graph.operands(nodes.graph.nodes()[position])[1];
 }
@@ -43,10 +29,24 @@ bool can_lift_number(std::string_view op, const TensorMeta& self) {
          std::ranges::count(operators, op) > 0;
 }
 
+bool has_liftable_number(const Context& context, const KnownGraph& known, const Node& node) {
+  const std::span<const Operand> operands = known.graph.operands(node);
+  if (operands.size() < 2 || !operands[0].is_value() ||
+      operands[1].kind() != Operand::Kind::constant || node.op->index == 0) {
+    return false;
+  }
+  const Argument& self = known.facts.value(operands[0].value());
+  if (!self.is_tensor() || !is_exact_as_double(context.constant(operands[1].constant())))
+    return false;
+  const bool has_alpha = operands.size() > 2 && (operands[2].kind() != Operand::Kind::constant ||
+                                                 context.constant(operands[2].constant()) != 1);
+  return !has_alpha && can_lift_number(node.op->name(), context.meta(self.tensor().meta));
+}
+
 std::vector<bool> find_liftable(const Context& context, const KnownGraph& known) {
   std::vector<bool> found;
   found.reserve(known.graph.nodes().size());
-  for (const Node& node : known.graph.nodes()) found.push_back(is_liftable(context, known, node));
+  for (const Node& node : known.graph.nodes()) found.push_back(has_liftable_number(context, known, node));
   return found;
 }
 

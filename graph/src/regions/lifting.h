@@ -6,6 +6,9 @@
 
 namespace refold::detail {
 
+/// Whether the node's second operand is a number that a tensor can stand in for.
+bool has_liftable_number(const Context& context, const KnownGraph& known, const Node& node);
+
 /// By node, whether its second operand is such a number.
 std::vector<bool> find_liftable(const Context& context, const KnownGraph& known);
 

@@ -62,6 +62,18 @@ void choose_pieces_for_driver(NodeSequence& nodes, std::vector<Piece>& pieces) {
   for (Piece* piece : small) piece->runs_in_driver = forms.size() > most_small_compiles;
 }
 
+std::string name_of_piece(const Graph& graph, const Run& run) {
+  if (run.end - run.begin == graph.nodes().size()) return "the whole graph";
+  const auto place = [&](uint32_t at) {
+    const Location* location = graph.nodes()[at].location;
+    const bool has_module = location != nullptr && !location->module.empty();
+    return std::string(has_module ? location->module : graph.display_name(NodeId{at}));
+  };
+  const std::string first = place(run.begin);
+  const std::string last = place(run.end - 1);
+  return first == last ? "in " + first : "from " + first + " to " + last;
+}
+
 }  // namespace
 
 std::vector<Piece> plan_pieces(NodeSequence& nodes, const Safety& safety,
@@ -70,7 +82,8 @@ std::vector<Piece> plan_pieces(NodeSequence& nodes, const Safety& safety,
   const auto add = [&](uint32_t begin, uint32_t end) {
     if (begin == end) return;
     const Run run{begin, end, nodes.operands(begin, end), nodes.outputs({end - begin, {begin}})};
-    safety.protect({&run, 1}, pieces.emplace_back(Piece{{root.source, run}}).graph);
+    pieces.push_back({{root.source, run, name_of_piece(nodes.graph, run)}});
+    safety.protect({&run, 1}, pieces.back().graph);
   };
   uint32_t done = 0;
   for (const PlannedCall& call : root.calls) add(std::exchange(done, call.end), call.begin);

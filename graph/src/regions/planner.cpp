@@ -88,6 +88,8 @@ Plan Planner::run(const GraphFacts& facts) && {
     search(root);
     explain_marked_bodies(table_, marked_calls_, explanations_);
   }
+  if (!plan_.layers.contains(program_.root_id()))
+    plan_.layers[program_.root_id()] = in_order(find_layers(modules_of(program_.root())));
   plan_.graphs.push_back(std::move(root.planned));
   std::move(explanations_).finish(options_, plan_);
   return std::move(plan_);
@@ -126,8 +128,11 @@ bool Planner::search_once(Draft& draft, bool is_first) {
                        place.depth + 1 < max_depth_});
   if (place.depth > 0 && leaves_only_calls(known.graph, chosen)) chosen.families.clear();
   report_progress("explaining", is_first ? 0.6 : 0.9, place);
-  if (is_first && place.is_explained)
-    explain_families(nodes, safety, chosen, options_.min_nodes, explanations_);
+  if (is_first && place.is_explained) {
+    explanations_.enter_graph(place.identity == 0);
+    plan_.layers[draft.planned.source] =
+        explain_graph(nodes, safety, chosen, options_.min_nodes, explanations_);
+  }
 
   Round round{so_far, nodes, safety};
   for (const Copies& family : chosen.families) add_calls(draft, round, family);
@@ -166,7 +171,11 @@ void Planner::add_calls(Draft& draft, Round& round, const Copies& family) {
       continue;
     for (const uint32_t offset : numbers)
       call.numbers.push_back(number_of(nodes, run.begin + offset));
-    if (run.begin != first) table_.note_use(function, number, false);
+    if (run.begin != first) {
+      count_use(false);
+      table_.note_use(function, number, false,
+                      [&] { return copy_label(nodes.graph, run.begin, family.length); });
+    }
     round.calls.push_back(std::move(call));
   }
 }

@@ -3,6 +3,7 @@
 
 #include "explain/survey.h"
 #include "refold/graph/text_form.h"
+#include "refold/logging/channel.h"
 #include "refold/logging/metrics.h"
 #include "refold/logging/trace.h"
 #include "transforms/outline.h"
@@ -11,7 +12,7 @@ namespace refold {
 namespace detail {
 
 Applied apply(const Program& program, const Plan& plan) {
-  Applied applied{{program, {.mismatches = plan.mismatches, .refusals = plan.refusals}}};
+  Applied applied{{program, {.mismatches = plan.mismatches, .refusals = plan.refusals, .designs = plan.designs}}};
   Program& folded = applied.program;
   std::vector<std::optional<GraphId>> graphs(plan.graphs.size());
   std::set<GraphId> marked;
@@ -27,7 +28,7 @@ Applied apply(const Program& program, const Plan& plan) {
     return *(graphs[number] = id);
   };
   folded.set_root(graph_of(static_cast<uint32_t>(plan.graphs.size() - 1)));
-  for (const GraphId body : survey(program, folded, marked, applied.analysis))
+  for (const GraphId body : survey(program, plan, folded, marked, applied.analysis))
     applied.bodies.push_back(
         static_cast<uint32_t>(std::ranges::find(graphs, body) - graphs.begin()));
 
@@ -41,6 +42,7 @@ Applied apply(const Program& program, const Plan& plan) {
 Folded fold(const Program& program, const GraphFacts& facts, const FoldOptions& options) {
   detail::Applied applied = detail::apply(
       program, detail::plan_folding(program, facts, detail::Target::to_store(program), options));
+  REFOLD_LOG(channels::hierarchical_compile, "{}", detail::summary_line(applied.analysis));
   return {applied.program, std::move(applied.analysis)};
 }
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _logging, _private
+from refold import _core, _logging, _private, _recording
 from refold._compile import driver, one_graph
 from refold._compile.floats import without_symbolic_floats
 from refold._compile.inner import Inner
@@ -78,15 +78,24 @@ class Backend:
     def __call__(self, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
         warn_if_untested()
         _logging.connect()
-        inner = Inner(self._inner, self._compile, options)
+        name, recompile = _private.frame_in_compile()
+        with _recording.graph(name):
+            _recording.note_module(module)
+            if recompile:
+                _recording.note_recompile(recompile)
+            return self._handle(module, inputs, Inner(self._inner, self._compile, options))
+
+    def _handle(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:
         if self._split or len(module.graph.nodes) >= 2 * self._min_nodes:
             try:
                 return self._share(module, inputs, inner)
             except Unsupported as reason:
                 _core.log(f"the graph is left whole: {reason}")
+                _recording.note_plan(None)
+                _recording.note_fallback(f"the graph is left whole: {reason}")
                 if isinstance(reason, Failed):
                     _logging.warn(f"refold shares nothing in this graph: {reason}")
-        return inner(module, inputs)
+        return inner.compile_whole(module, inputs)
 
     def _share(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:
         start = time.perf_counter()
@@ -97,16 +106,18 @@ class Backend:
             raise Unsupported(target.obstacle)
         if self._split:
             driver.require_plain_inputs(module, inputs)
-        with unless_it_fails("planning"):
+        with _recording.phase("planning"), unless_it_fails("planning"):
             described = Description(without_symbolic_floats(module), self._pure, trains=trains)
             plan, _ = described.plan("torch.compile", target, self._min_nodes, lifts_numbers=True)
         self.seconds += time.perf_counter() - start
+        if plan.obstacle:
+            _recording.note_fallback(f"the graph is left whole: {plan.obstacle}")
         if self._split and not plan.obstacle:
             with unless_it_fails("compiling a part of it alone"):
                 return driver.compile_functions(described, plan, inner)
         if plan.graphs[-1].calls:
             return one_graph.compile_one_graph(described, plan, inputs, inner, trains)
-        return inner(module, inputs)
+        return inner.compile_whole(module, inputs)
 
 
 def default_backend(module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import fx
 
-from refold import _core, _private
+from refold import _core, _private, _recording
 from refold._compile.body import Body, Function, Operands, compile_body, relaid
 from refold._compile.inner import Inner
 from refold._compile.table import TABLE
@@ -51,7 +51,9 @@ def separated(results: Any, positions: list[int], *operands: Any) -> list[Any]:
 
 
 def compile_functions(described: Description, plan: _core.Plan, inner: Inner) -> Any:
-    return _Driver(described, inner).build(plan).forward
+    _recording.note_module(described.root.module)
+    with _recording.phase("building"):
+        return _Driver(described, inner).build(plan).forward
 
 
 class _Driver:
@@ -62,6 +64,7 @@ class _Driver:
         self._input_storages = self._source.storages(self._source.inputs)
         self._sizes: dict[sympy.Symbol, fx.Node] = {}
         self._local: dict[Hashable, list[Function]] = {}
+        self._parts: dict[int, _recording.Part] = {}
         self._compiled = self._calls = 0
 
     def build(self, plan: _core.Plan) -> fx.GraphModule:
@@ -127,6 +130,7 @@ class _Driver:
         function = self._function(
             body, operands, [*run.results, *(given[at] for at in body.planned.written_back)]
         )
+        self._parts[id(function)].runs.append((run.begin, run.end))
         made = copier.add("call_function", function.run, arguments, name="refold_call")
         if body.planned.separate_results:
             checked = (made, body.planned.separate_results, *arguments)
@@ -160,11 +164,30 @@ class _Driver:
         hints = list(map(hint, sizes))
         function = next((it for it in variants if holds(it, hints)), None)
         if function is None:
-            function = compile_body(body, operands, sizes, examples, self._inner)
-            self._compiled += 1
+            if variants:
+                _recording.note_recompile(
+                    f"{body.planned.name}: the sizes {hints} fail the guard {variants[-1].guards}"
+                )
+            function = self._compile(body, operands, sizes, examples)
             variants.append(function)
+        if id(function) not in self._parts:
+            self._parts[id(function)] = _recording.add_part(_recording.Part(body.planned.name))
         if not holds(function, sizes):
             raise Unsupported(
                 f"a function's guards do not hold for its own call: {function.guards}"
             )
+        return function
+
+    def _compile(
+        self, body: Body, operands: Operands, sizes: list[torch.SymInt], examples: list[Any]
+    ) -> Function:
+        part = _recording.add_part(_recording.Part(body.planned.name))
+
+        def timed(module: fx.GraphModule, inputs: list[Any]) -> Any:
+            with _recording.compiling(part, module):
+                return self._inner(module, inputs)
+
+        function = compile_body(body, operands, sizes, examples, timed)
+        self._parts[id(function)] = part
+        self._compiled += 1
         return function

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _private
+from refold import _core, _private, _recording
 from refold._fx.ambient import Ambient
 
 
@@ -26,6 +26,10 @@ class Inner:
         if self._inductor is None:
             return self._compile(module, inputs, **self._options)
         return self._inductor(module, inputs, config_patches=patches)
+
+    def compile_whole(self, module: fx.GraphModule, inputs: list[Any], **patches: Any) -> Any:
+        with _recording.compiling(_recording.add_part(_recording.Part("the whole graph")), module):
+            return self(module, inputs, **patches)
 
     def _setting(self, name: str) -> Any:
         """Of Inductor, which another backend may call too."""

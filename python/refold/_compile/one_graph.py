@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from refold import _core, _private
+from refold import _core, _private, _recording
 from refold._compile.inner import Inner
 from refold._fx import one_graph
 from refold._fx.describe import Description
@@ -48,8 +48,9 @@ def _safe_gradients() -> Iterator[None]:
 def compile_one_graph(
     described: Description, plan: _core.Plan, inputs: list[Any], inner: Inner, trains: bool
 ) -> Any:
-    module = one_graph.apply(described, plan, _identifier, for_compiler=True)
+    with _recording.phase("building"):
+        module = one_graph.apply(described, plan, _identifier, for_compiler=True)
     if not trains:
-        return inner(module, inputs)
+        return inner.compile_whole(module, inputs)
     with _safe_gradients():
-        return inner(module, inputs, allow_buffer_reuse=False)
+        return inner.compile_whole(module, inputs, allow_buffer_reuse=False)

@@ -298,7 +298,6 @@ class _GraphDescriber:
             facts = list(map(whole.examples.describe, results))
         else:
             facts = [self._result_facts(call, seen, *result) for result in enumerate(results)]
-        stack = node.meta.get("nn_module_stack")
         first = whole.program.add_node(
             call.op,
             call.identity,
@@ -309,7 +308,7 @@ class _GraphDescriber:
             call.annotation,
             node.name,
             whole.source_line(node.meta.get("stack_trace") or ""),
-            naming.module_path(next(reversed(stack.values()))[0]) if stack else "",
+            naming.module_of(node),
             "" if seen is None else seen.doubt,
         )
         call.results = range(first, first + len(results))

@@ -5,6 +5,8 @@ import re
 import sys
 from typing import Any
 
+from torch import fx
+
 from refold import _private
 from refold._fx.observer import is_foreign
 from refold._fx.watcher import operator_name
@@ -12,8 +14,15 @@ from refold._fx.watcher import operator_name
 
 @functools.lru_cache(maxsize=4096)
 def module_path(traced: str) -> str:
-    path = re.sub(r"^[LG]\['\w+'\]|(\.__dict__)?\._modules|\]|'", "", traced)
-    return path.replace("[", ".").lstrip(".")
+    """`layers.3` for `L['self'].__dict__['_modules']['layers'][3]`, and its other spellings."""
+    inside = re.sub(r"^(getattr\()*[LG]\['\w+'\]|__closure__\[\d+\]\.cell_contents", "", traced)
+    words = re.split(r"[.\[\]'\"()]+|, ", inside)
+    return ".".join(word for word in words if word not in ("", "__dict__", "_modules"))
+
+
+def module_of(node: fx.Node) -> str:
+    stack = node.meta.get("nn_module_stack")
+    return module_path(next(reversed(stack.values()))[0]) if stack else ""
 
 
 def label(target: Any) -> tuple[str, str]:
