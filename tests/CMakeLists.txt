@@ -30,7 +30,7 @@ add_test(NAME release_front_end COMMAND release_front_end
 file(COPY compatibility/folded.pt2 compatibility/profiles DESTINATION compatibility)
 
 # These use the built programs as a user would.
-foreach(module tools/test_command tools/test_files tools/test_exports tools/test_examples
+foreach(module tools/test_command tools/test_files tools/test_exports tools/test_examples tools/test_reports
     compatibility/test_release project/test_docs project/test_layering)
   cmake_path(GET module FILENAME name)
   cmake_path(GET module PARENT_PATH folder)

@@ -105,7 +105,7 @@ TEST(Explanations, AdviceFollowsTheFieldThatDiffers) {
     return analyze(parsed.program).mismatches.at(0).advice;
   };
   EXPECT_THAT(advice("float16[4]"), HasSubstr("Cast it"));
-  EXPECT_THAT(advice("float32[1]"), HasSubstr("one shape"));
+  EXPECT_THAT(advice("float32[1]"), HasSubstr("Another shape"));
   EXPECT_THAT(advice("float32[4] strides [2]"), HasSubstr("contiguous"));
 }
 

@@ -36,3 +36,12 @@ class Examples(CommandTest):
             "benchmarks"
         ]
         self.assertEqual((warm["hits"], warm["misses"]), (folding["nodes"], 0))
+
+    def test_the_benchmarks_end_with_a_table_of_the_cache(self):
+        text = "input x: int8[2]; a = aten.neg(x); b = aten.neg(a); c = aten.nonzero(b); return c"
+        flags = ["--benchmark_min_time=0.001", "--benchmark_filter=first"]
+        output = self.run_program(self.write("m", text), *flags, program="refold_bench").stdout
+        self.assertRegex(
+            output, r"hit rate\nm/first_pass\S* +1 +1 +1 +33.3%\n  dynamic output shape +1\n$"
+        )
+        self.assertIn("FILE", self.run_program("--help", program="refold_bench").stdout)

@@ -76,7 +76,7 @@ RefusalWords words_for(RefusalReason reason, const Target& target, const Node& n
                                   : "Compile with split=True."};
     case result_aliases_input:
       return {"gives a view of an input, which a region may not return",
-              "If nothing writes to it later, clone it within the block."};
+              "If nothing writes to it later, clone that input within the block first."};
     case results_alias:
       return {"gives a result that shares memory with another",
               "If nothing writes to them later, clone one within the block."};

@@ -21,6 +21,7 @@ namespace refold::detail {
 namespace {
 
 constexpr size_t longest_period = 8;
+constexpr int most_kinds = 4;
 constexpr size_t most_variants_explained = 1024;
 constexpr int64_t least_saving_if_all_differ = 12;
 
@@ -64,7 +65,7 @@ std::map<uint32_t, Members> by_period(const Members& members) {
       explained += count;
       kinds[variant].insert(kinds[variant].end(), phase.begin(), phase.end());
     }
-    if (!does_each_recur || explained <= most_explained || 4 * explained < 3 * members.size())
+    if (!does_each_recur || explained <= most_explained || 3 * explained < 2 * members.size())
       continue;
     most_explained = explained;
     best = std::move(kinds);
@@ -167,10 +168,12 @@ class ListExplainer {
   // What the blocks leave beyond one body and its calls, and beyond what refusals account for.
   int64_t excess_of(const Members& members, uint32_t length) const {
     double cost = 0;
+    double refused = 0;
     uint32_t count = 0;
     const auto add = [&](const Block* block) {
-      cost += cost_of(*block) - std::accumulate(context_.refused.begin() + block->begin,
-                                                context_.refused.begin() + block->end, 0.0);
+      cost += cost_of(*block);
+      refused = std::accumulate(context_.refused.begin() + block->begin,
+                                context_.refused.begin() + block->end, refused);
       ++count;
     };
     for (const Member& member : members) {
@@ -179,7 +182,10 @@ class ListExplainer {
     }
     const uint32_t in_a_body = (context_.min_nodes + length - 1) / length;
     if (count < 2 * in_a_body) return 0;
-    return std::llround(cost) - int64_t{in_a_body} * length - count / in_a_body;
+    const int64_t excess = std::llround(cost) - int64_t{in_a_body} * length - count / in_a_body;
+    // A refusal's estimate takes in what a difference costs. That is at least a call for each
+    // block.
+    return std::max<int64_t>(excess - std::llround(refused), std::min<int64_t>(excess, count));
   }
 
   bool is_data_dependent_in_all(const Members& kind, uint32_t offset) {
@@ -199,7 +205,7 @@ class ListExplainer {
     std::vector<Cause> causes;
   };
 
-  void explain_kind(const Members& kind) {
+  void explain_kind(const Members& kind, int depth = 0) {
     const auto [common, count] = most_common(kind);
     if (count == kind.size()) return;
     std::map<uint32_t, Members> variants;
@@ -207,21 +213,25 @@ class ListExplainer {
     // Of blocks that all differ, the first is the likeliest to have a job of its own.
     const bool is_first_special =
         count == 1 && BlockPair(nodes_, *kind[1].block, *kind[0].block).right_computes_for_others();
-    const Members usual = std::move(variants.extract(is_first_special ? kind[1].variant : common).mapped());
+    const Members usual =
+        std::move(variants.extract(is_first_special ? kind[1].variant : common).mapped());
     const Block& model = *usual[0].block;
     std::vector<OddVariant> odd;
     Members compared = usual;
+    Members others;
     for (auto& [variant, members] : variants) {
       if (odd.size() == most_variants_explained) break;
       BlockPair pair(nodes_, model, *members[0].block);
-      std::vector<Cause> causes = pair.causes();
-      if (causes.empty()) continue;
+      const bool serves_others = pair.right_computes_for_others();
+      std::vector<Cause> causes = serves_others ? pair.causes_beside_those() : pair.causes();
+      if (causes.empty()) {
+        if (serves_others) note(first_of_all_, members);
+        continue;
+      }
       if (is_data_dependent_in_all(kind, causes.back().left - model.begin)) return;
       const bool has_other_sizes = causes.back().difference.property == Property::size;
-      if (pair.right_computes_for_others()) {
-        note(first_of_all_, members);
-      } else if (pair.are_of_other_kinds()) {
-        note(other_kinds_, members);
+      if (pair.are_of_other_kinds()) {
+        others.insert(others.end(), members.begin(), members.end());
       } else if (has_other_sizes && (members.size() > 1 || 2 * count <= kind.size())) {
         note(other_sizes_, members);
       } else {
@@ -232,6 +242,9 @@ class ListExplainer {
     const int64_t excess = excess_of(compared, model.length());
     if (!context_.is_guessed || count > 1 || excess >= least_saving_if_all_differ)
       add_accidents(usual, odd, excess);
+    std::ranges::sort(others, {}, &Member::place);
+    if (depth == 0) note(other_kinds_, others);
+    if (depth + 1 < most_kinds && !others.empty()) explain_kind(others, depth + 1);
   }
 
   static void note(std::vector<std::string>& labels, const Members& members) {
@@ -277,12 +290,15 @@ class ListExplainer {
     std::vector<std::string> parts;
     if (stages > 1) parts.push_back(fmt::format("{} stages of different shapes", stages));
     if (transitions_ > 0) {
-      parts.push_back(stages == 1 ? "the first layer takes another shape"
-                                  : fmt::format("{} of them {} with a layer that changes the shape",
-                                                transitions_, transitions_ == 1 ? "begins" : "begin"));
+      parts.push_back(stages == 1
+                          ? "the first layer takes another shape"
+                          : fmt::format("{} of them {} with a layer that changes the shape",
+                                        transitions_, transitions_ == 1 ? "begins" : "begin"));
     }
-    if (alternating_ > 1) parts.push_back(fmt::format("{} kinds of layer take turns", alternating_));
-    const auto add = [&](const std::vector<std::string>& labels, const char* one, const char* many) {
+    if (alternating_ > 1)
+      parts.push_back(fmt::format("{} kinds of layer take turns", alternating_));
+    const auto add = [&](const std::vector<std::string>& labels, const char* one,
+                         const char* many) {
       if (!labels.empty())
         parts.push_back(fmt::format("{} {}", subject_of(labels), labels.size() == 1 ? one : many));
     };

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
 #include "regions/lifting.h"
 
 namespace refold::detail {
@@ -16,6 +18,12 @@ bool is_scope(const NodeSequence& nodes, uint32_t position) {
   const HigherOrder kind = nodes.graph.nodes()[position].op->higher_order;
   return kind == HigherOrder::set_grad_enabled || kind == HigherOrder::autocast ||
          has(nodes.facts.nodes[position].effects, Effects::opens_scope);
+}
+
+bool gives_size(const NodeSequence& nodes, uint32_t position) {
+  if (position == no_partner) return false;
+  const Node& node = nodes.graph.nodes()[position];
+  return node.result_count == 1 && nodes.facts.value(node.result()).kind() == ArgumentKind::sym_int;
 }
 
 // Zero for other operators. Source lines and tokens choose among nodes with the same one.
@@ -118,21 +126,49 @@ bool BlockPair::are_of_other_kinds() {
   return longer - matched > std::max(longer / 4, 2U);
 }
 
-bool BlockPair::right_computes_for_others() {
-  const auto is_used_by_left = [&](const auto& row) {
-    if (row.first != no_partner) return false;
-    const Node& node = nodes_.graph.nodes()[row.second];
-    return node.result_count > 0 && left_.begin >= right_.end &&
-           std::ranges::count(a_.encoding.inputs, node.result()) > 0 && row.second + 1 < right_.end;
-  };
-  return std::ranges::any_of(alignment(), is_used_by_left);
+bool BlockPair::is_for_others(uint32_t position) const {
+  const Node& node = nodes_.graph.nodes()[position];
+  return gives_size(nodes_, position) ||
+         (node.result_count > 0 && position + 1 < right_.end && left_.begin >= right_.end &&
+          std::ranges::count(a_.encoding.inputs, node.result()) > 0);
 }
 
-Cause BlockPair::in_operators(uint32_t offset) {
-  const auto [left, right] = alignment()[offset];
+bool BlockPair::right_computes_for_others() {
+  return std::ranges::any_of(alignment(), [&](const auto& row) {
+    return row.first == no_partner && is_for_others(row.second);
+  });
+}
+
+std::vector<Cause> BlockPair::causes_beside_those() {
+  const Alignment& rows = alignment();
+  std::set<uint32_t> feeds_common_node;
+  for (const auto& [left, right] : rows) {
+    if (left == no_partner || right == no_partner) continue;
+    for (const Operand operand : nodes_.graph.operands(nodes_.graph.nodes()[right])) {
+      if (operand.is_value()) feeds_common_node.insert(nodes_.defined_by(operand.value()) - 1);
+    }
+  }
+  for (uint32_t row = 0; row < rows.size(); ++row) {
+    const auto [left, right] = rows[row];
+    if (gives_size(nodes_, left) || gives_size(nodes_, right)) continue;
+    if (left == no_partner && (is_for_others(right) || !feeds_common_node.contains(right)))
+      continue;
+    if (!has_equal_operators(rows[row])) return {in_operators(row)};
+    if (nodes_.tokens[left] == nodes_.tokens[right]) continue;
+    const Block a{left, left + 1};
+    const Block b{right, right + 1};
+    std::vector<Cause> found = BlockPair(nodes_, a, b).causes();
+    for (Cause& cause : found) cause.row = row;
+    if (!found.empty()) return found;
+  }
+  return {};
+}
+
+Cause BlockPair::in_operators(uint32_t row) {
+  const auto [left, right] = alignment()[row];
   const auto side = [&](uint32_t position, const Block& block) {
     const bool is_absent = position == no_partner;
-    if (is_absent) position = std::min(block.begin + offset, block.end - 1);
+    if (is_absent) position = std::min(block.begin + row, block.end - 1);
     MismatchSide found = side_of(nodes_.graph, NodeId{position});
     found.value = is_absent ? "nothing" : nodes_.graph.nodes()[position].op->name();
     return std::pair(found, position);
@@ -142,7 +178,8 @@ Cause BlockPair::in_operators(uint32_t offset) {
   const bool has_scope = is_scope(nodes_, left) || is_scope(nodes_, right);
   return {{{has_scope ? MismatchKind::settings : MismatchKind::op, "operator", a, b}},
           left_position,
-          right_position};
+          right_position,
+          row};
 }
 
 Cause BlockPair::cause_at(size_t left_field, size_t right_field) {
@@ -150,7 +187,8 @@ Cause BlockPair::cause_at(size_t left_field, size_t right_field) {
   const Field& b = (*b_.encoding.fields)[right_field];
   if (a.kind == FieldKind::op && b.kind == FieldKind::op)
     return in_operators(index(a.node) - left_.begin);
-  Cause cause{explain(a_, left_field, b_, right_field), index(a.node), index(b.node)};
+  Cause cause{explain(a_, left_field, b_, right_field), index(a.node), index(b.node),
+              index(a.node) - left_.begin};
   Difference& difference = cause.difference;
   if (difference.path.starts_with("input ")) {
     // It is the odd block's input that the user must look for.
@@ -219,9 +257,7 @@ std::vector<Cause> BlockPair::causes() {
 
 std::vector<ComparedLine> BlockPair::lines_around(const Cause& cause) {
   const Alignment& rows = alignment();
-  // Every cause lies at or before the first row in which the operators differ.
-  const int64_t row =
-      std::max<int64_t>(cause.left - left_.begin, cause.right - right_.begin);
+  const int64_t row = cause.row;
   std::vector<ComparedLine> lines;
   for (int64_t at = std::max<int64_t>(row - lines_of_context, 0);
        at < std::min<int64_t>(row + lines_of_context + 1, std::ssize(rows)); ++at) {

@@ -13,6 +13,8 @@ struct Cause {
   /// The positions of the two nodes in the graph.
   uint32_t left = 0;
   uint32_t right = 0;
+  /// In the alignment of the blocks.
+  uint32_t row = 0;
   /// If it is in the metadata of something that the right block is given, that value.
   std::optional<ValueId> input;
 };
@@ -31,15 +33,18 @@ class BlockPair {
   std::vector<Cause> causes();
   /// Whether they share too few operators to be meant as copies.
   bool are_of_other_kinds();
-  /// Whether only the right one has a node whose result later blocks use.
+  /// Whether only the right one has a node that gives a size, or a result that later blocks use.
   bool right_computes_for_others();
+  /// The first cause beside such nodes and those that lead to them. Wiring is not compared.
+  std::vector<Cause> causes_beside_those();
   std::vector<ComparedLine> lines_around(const Cause& cause);
 
  private:
   const Alignment& alignment();
   bool has_equal_operators(std::pair<uint32_t, uint32_t> row) const;
+  bool is_for_others(uint32_t position) const;
   Cause cause_at(size_t left_field, size_t right_field);
-  Cause in_operators(uint32_t offset);
+  Cause in_operators(uint32_t row);
   std::optional<Cause> in_weights(size_t left_field, size_t right_field, Property property);
 
   NodeSequence& nodes_;

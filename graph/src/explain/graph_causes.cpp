@@ -11,9 +11,6 @@
 namespace refold::detail {
 namespace {
 
-// Beside a model's layers, two runs with the same operators are mostly chance.
-constexpr size_t fewest_copies_beside_layers = 3;
-
 class GraphExplainer {
  public:
   GraphExplainer(NodeSequence& nodes, const Safety& safety, const Confirmed& chosen,
@@ -29,10 +26,9 @@ class GraphExplainer {
   std::vector<Layer> run(uint32_t min_nodes) && {
     lists_ = find_layers(modules_of(nodes_.graph), [&](const Block& it) { return shape_of(it); });
     std::vector<Layer> layers = in_order(lists_);
-    const size_t named = lists_.size();
-    fewest_copies_ = named > 0 ? fewest_copies_beside_layers : 2;
+    named_ = lists_.size();
     for (BlockList& list : find_operator_blocks(nodes_, safety_, lists_, min_nodes)) {
-      if (list.blocks.size() >= fewest_copies_) lists_.push_back(std::move(list));
+      if (list.blocks.size() >= fewest_copies()) lists_.push_back(std::move(list));
     }
     for (size_t list = 0; list < lists_.size(); ++list) {
       for (const Block& block : lists_[list].blocks)
@@ -43,12 +39,12 @@ class GraphExplainer {
     std::vector<bool> has_differences;
     for (size_t list = 0; list < lists_.size(); ++list) {
       ListFindings found =
-          explain_list({nodes_, costs_, min_nodes, refused_, list >= named}, lists_[list], out_);
+          explain_list({nodes_, costs_, min_nodes, refused_, list >= named_}, lists_[list], out_);
       has_differences.push_back(found.has_differences);
       for (const KeptOut& kept : found.data_dependent) {
         if (!first_refusals_[list]) add_refusal(kept, cost_of(kept, 1));
       }
-      if (found.design && (list < named || named == 0)) out_.add_design(std::move(*found.design));
+      if (found.design && (list < named_ || named_ == 0)) out_.add_design(std::move(*found.design));
     }
     for (const auto& [kept, cost] : at_cuts_) {
       if (!has_differences[home_of(*kept).list]) add_refusal(*kept, cost);
@@ -61,6 +57,9 @@ class GraphExplainer {
     const Block* block = nullptr;
     size_t list = 0;
   };
+
+  // Beside a model's layers, two runs with the same operators are mostly chance.
+  size_t fewest_copies() const { return named_ > 0 ? 3 : 2; }
 
   uint64_t shape_of(const Block& block) const {
     uint64_t shape = 0;
@@ -127,8 +126,10 @@ class GraphExplainer {
       for (const uint32_t start : kept.repeat.starts) is_reported[start + kept.offset] = true;
       const uint64_t cost = cost_of(kept, causes[{kept.repeat.starts[0], kept.repeat.length}]);
       const Home& home = home_of(kept);
+      const bool is_in_layer = home.block != nullptr && home.list < named_;
+      if (!is_in_layer && kept.repeat.starts.size() < fewest_copies()) continue;
       if (home.block == nullptr) {
-        if (kept.repeat.starts.size() >= fewest_copies_) add_refusal(kept, cost);
+        add_refusal(kept, cost);
       } else if (holds_for_whole(kept)) {
         const size_t number = add_refusal(kept, cost);
         if (!first_refusals_[home.list]) first_refusals_[home.list] = number;
@@ -152,9 +153,9 @@ class GraphExplainer {
   }
 
   size_t add_refusal(const KeptOut& kept, uint64_t cost) {
-    const size_t number = out_.add_refusal(
-        nodes_, safety_.target(), kept.reason,
-        NodeId{kept.cause.value_or(kept.repeat.starts[0] + kept.offset)});
+    const size_t number =
+        out_.add_refusal(nodes_, safety_.target(), kept.reason,
+                         NodeId{kept.cause.value_or(kept.repeat.starts[0] + kept.offset)});
     charge(number, kept, cost);
     Refusal& refusal = out_.refusal(number);
     refusal.shrunk = refusal.shrunk || std::llround(cost_of(kept.repeat)) <
@@ -174,7 +175,8 @@ class GraphExplainer {
   NodeCosts costs_;
   std::vector<double> refused_;
   std::vector<BlockList> lists_;
-  size_t fewest_copies_ = 0;
+  // The lists of layers come first.
+  size_t named_ = 0;
   // By node.
   std::vector<Home> homes_;
   // By list, the first refusal that holds for its whole blocks.
