@@ -4,6 +4,7 @@
 
 #include "cache/allocation_counter.h"
 #include "observers.h"
+#include "refold/cache/compile_report.h"
 
 namespace refold {
 namespace {
@@ -161,6 +162,8 @@ TEST_F(CompileCacheTest, TheRecordHasTheCountsAndTheReason) {
   const Registration sink =
       add_metrics_sink([&](const MetricsRecord& record) { fields = record.fields; });
   Wrapped function = wrap({}, [](CompileRequest& request) {
+    // One of the front end's own counts no call again.
+    const DispatchMetrics counted(request.mode().context());
     for (int call = 0; call < 3; ++call) request.mode().call("aten.relu", {request.inputs()[0]});
   });
   function.call(ExampleCall(4));

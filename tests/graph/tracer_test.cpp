@@ -1,7 +1,9 @@
 #include "refold/graph/tracer.h"
 
 #include "observers.h"
+#include "refold/graph/fold.h"
 #include "refold/graph/verify.h"
+#include "refold/logging/metrics.h"
 
 namespace refold {
 namespace {
@@ -70,6 +72,22 @@ TEST_F(Tracing, TheLogSaysWhatWasInstalledReusedAndWhy) {
           HasSubstr("argument other: 0.5 (mul at model.py:41) against 0.25 (mul at model.py:41)"),
           HasSubstr("3 bodies"),
           AllOf(HasSubstr("dtype: float32"), HasSubstr("against bfloat16"))));
+}
+
+TEST_F(Tracing, FoldingKeepsARegionsNameAndCountsNoCallAgain) {
+  MetricFields fields;
+  const Registration sink =
+      add_metrics_sink([&](const MetricsRecord& record) { fields = record.fields; });
+  CapturedLogs logs("hierarchical_compile");
+  {
+    const MetricsScope scope;
+    const Program program = trace.finish({scaled("layer", scaled("layer", x, 0.5), 0.5)});
+    logs.lines.clear();
+    fold(program);
+  }
+  EXPECT_THAT(logs.lines, Contains(HasSubstr("layer: reused body subgraph_0 for ")));
+  EXPECT_EQ(fields.at("bodies_installed"), MetricValue(int64_t{1}));
+  EXPECT_EQ(fields.at("bodies_reused"), MetricValue(int64_t{1}));
 }
 
 TEST_F(Tracing, ARegionThatFailsLeavesNoMark) {

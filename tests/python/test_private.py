@@ -99,3 +99,19 @@ def test_a_node_is_inserted_as_fx_would():
 def test_the_flags_of_export_are_where_the_tracer_reads_them():
     for question, flag in _private.COMPILER_FLAGS.items():
         assert flag in question.__code__.co_names and getattr(torch.compiler, flag) is False
+
+
+def test_the_frame_in_compile():
+    seen = []
+
+    def backend(module, _):
+        seen.append(_private.frame_in_compile())
+        return module.forward
+
+    def double(x):
+        return x * 2
+
+    for size in (2, 3):
+        torch.compile(double, backend=backend, dynamic=False)(torch.ones(size))
+    assert seen[0] == ("double [0/0]", None) and "size mismatch" in seen[1][1]
+    assert _private.frame_in_compile() == ("torch.compile", None)

@@ -241,10 +241,20 @@ def only_cause(report):
 @pytest.mark.parametrize("words", ADVICE)
 def test_advice_saves_nodes_and_keeps_the_results(words):
     before, after = (make() for make in ADVICE[words])
-    first, second = (refold.analyze(model, (X,)) for model in (before, after))
+    first, second = (
+        refold.analyze(model, (X.clone().requires_grad_(),)) for model in (before, after)
+    )
     assert words in only_cause(first).advice
     assert second.nodes_left < first.nodes_left and not second.mismatches + second.refusals
     torch.testing.assert_close(after(X), before(X))
+
+
+def test_a_first_input_without_a_gradient_is_no_accident():
+    model = stack()
+    for layer in model:
+        layer.linear = nn.Sequential(*(nn.Tanh() for _ in range(20)), layer.linear)
+    report = refold.analyze(model, (X,))
+    assert not report.mismatches and "module 0 differs in whether its input" in report.designs[0]
 
 
 def test_advice_to_lift_numbers():

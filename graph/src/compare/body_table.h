@@ -44,14 +44,14 @@ class BodyTable {
                    const Add& add) {
     const uint32_t number = classes_.intern(encode(graph, entry));
     const bool is_new = number == bodies_.size();
+    // The table that a traced body came from has counted its calls.
+    if (graph.function().empty()) count_use(is_new);
     if (is_new) {
       bodies_.push_back(
           {{}, std::string(function), entry.settings, {entry.inputs.begin(), entry.inputs.end()}});
       const GraphId id = add(number);
       bodies_[number].id = id;
     }
-    // The table that a traced body came from has counted its calls.
-    if (graph.function().empty()) count_use(is_new);
     note_use(function, number, is_new, [&] {
       const auto size = static_cast<uint32_t>(graph.nodes().size());
       return std::string(entry.copy.empty() ? main_module(graph, 0, size) : entry.copy);

@@ -223,9 +223,9 @@ class ListExplainer {
       if (odd.size() == most_variants_explained) break;
       BlockPair pair(nodes_, model, *members[0].block);
       const bool serves_others = pair.right_computes_for_others();
-      std::vector<Cause> causes = serves_others ? pair.causes_beside_those() : pair.causes();
+      std::vector<Cause> causes = serves_others ? pair.causes_beside_those() : pair.own_causes();
       if (causes.empty()) {
-        if (serves_others) note(first_of_all_, members);
+        note(serves_others ? first_of_all_ : other_gradients_, members);
         continue;
       }
       if (is_data_dependent_in_all(kind, causes.back().left - model.begin)) return;
@@ -303,6 +303,8 @@ class ListExplainer {
         parts.push_back(fmt::format("{} {}", subject_of(labels), labels.size() == 1 ? one : many));
     };
     add(first_of_all_, "also computes what later layers use", "also compute what later layers use");
+    add(other_gradients_, "differs in whether its input needs a gradient",
+        "differ in whether their inputs need a gradient");
     add(other_kinds_, "is another kind of layer", "are other kinds of layer");
     add(other_sizes_, "has other sizes", "have other sizes");
     if (parts.empty()) return;
@@ -314,7 +316,8 @@ class ListExplainer {
     }
     design.cost = std::max<int64_t>(std::llround(cost) - list_.blocks.back().length(), 0);
     // A few nodes that only the first layer has are not worth a word.
-    if (design.cost >= least_saving_if_all_differ) findings_.design = std::move(design);
+    const bool is_minor = stages == 1 && alternating_ < 2 && other_kinds_.empty() && other_sizes_.empty();
+    if (!is_minor || design.cost >= least_saving_if_all_differ) findings_.design = std::move(design);
   }
 
   const ListContext& context_;
@@ -324,7 +327,7 @@ class ListExplainer {
   ListFindings findings_;
   size_t transitions_ = 0;
   size_t alternating_ = 0;
-  std::vector<std::string> first_of_all_, other_kinds_, other_sizes_;
+  std::vector<std::string> first_of_all_, other_gradients_, other_kinds_, other_sizes_;
 };
 
 }  // namespace

@@ -157,7 +157,7 @@ std::vector<Cause> BlockPair::causes_beside_those() {
     if (nodes_.tokens[left] == nodes_.tokens[right]) continue;
     const Block a{left, left + 1};
     const Block b{right, right + 1};
-    std::vector<Cause> found = BlockPair(nodes_, a, b).causes();
+    std::vector<Cause> found = BlockPair(nodes_, a, b).own_causes();
     for (Cause& cause : found) cause.row = row;
     if (!found.empty()) return found;
   }
@@ -230,13 +230,30 @@ std::optional<Cause> BlockPair::in_weights(size_t left_field, size_t right_field
   return std::nullopt;
 }
 
-std::vector<Cause> BlockPair::causes() {
+bool BlockPair::differs_in_gradient_only(size_t field) const {
+  const Field& a = (*a_.encoding.fields)[field];
+  const Field& b = (*b_.encoding.fields)[field];
+  if (a.kind != b.kind || (a.kind != FieldKind::input_value && a.kind != FieldKind::result_value))
+    return false;
+  const TensorMeta* left = nodes_.meta(a.operand.value());
+  const TensorMeta* right = nodes_.meta(b.operand.value());
+  if (left == nullptr || right == nullptr || left->requires_grad == right->requires_grad)
+    return false;
+  TensorMeta flipped = *left;
+  flipped.requires_grad = right->requires_grad;
+  Context& context = nodes_.encoder.program().context();
+  return nodes_.defined_by(a.operand.value()) + nodes_.defined_by(b.operand.value()) > 0 &&
+         context.intern(flipped) == nodes_.facts.value(b.operand.value()).tensor().meta;
+}
+
+std::vector<Cause> BlockPair::find_causes(bool are_own) {
   const std::vector<Field>& a = *a_.encoding.fields;
   const std::vector<Field>& b = *b_.encoding.fields;
   std::vector<Cause> found;
   size_t at = 0;
   for (; at < std::min(a.size(), b.size()); ++at) {
     if (a_.encoding.words[at] == b_.encoding.words[at]) continue;
+    if (are_own && differs_in_gradient_only(at)) continue;
     const bool stands_alone = a[at].kind == b[at].kind &&
                               (a[at].kind == FieldKind::constant || a[at].kind == FieldKind::body);
     const bool is_of_last_cause = !found.empty() && found.back().left == index(a[at].node);
@@ -244,7 +261,7 @@ std::vector<Cause> BlockPair::causes() {
       found.push_back(cause_at(at, at));
     if (stands_alone) continue;
     Cause& last = found.back();
-    if (last.input && nodes_.defined_by(*last.input) > 0 && right_.begin < left_.begin &&
+    if (last.input && !is_of_last_cause && nodes_.defined_by(a[at].operand.value()) > 0 && right_.begin < left_.begin &&
         last.difference.property != Property::size) {
       if (std::optional<Cause> root = in_weights(at, at, last.difference.property)) last = *root;
     }

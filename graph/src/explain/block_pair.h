@@ -30,16 +30,21 @@ class BlockPair {
 
   /// Constants that change no result's metadata are causes of their own. Any other difference
   /// spreads to later nodes, so it is the last. Empty for equal blocks.
-  std::vector<Cause> causes();
+  std::vector<Cause> causes() { return find_causes(false); }
+  /// The same, apart from whether a computed tensor needs a gradient, which has its cause
+  /// elsewhere.
+  std::vector<Cause> own_causes() { return find_causes(true); }
   /// Whether they share too few operators to be meant as copies.
   bool are_of_other_kinds();
   /// Whether only the right one has a node that gives a size, or a result that later blocks use.
   bool right_computes_for_others();
-  /// The first cause beside such nodes and those that lead to them. Wiring is not compared.
+  /// The first own cause beside such nodes and those that lead to them. Wiring is not compared.
   std::vector<Cause> causes_beside_those();
   std::vector<ComparedLine> lines_around(const Cause& cause);
 
  private:
+  std::vector<Cause> find_causes(bool are_own);
+  bool differs_in_gradient_only(size_t field) const;
   const Alignment& alignment();
   bool has_equal_operators(std::pair<uint32_t, uint32_t> row) const;
   bool is_for_others(uint32_t position) const;
