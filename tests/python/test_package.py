@@ -189,7 +189,9 @@ def test_a_module_without_examples_is_left_unfolded():
     assert "no example" in report.refusals[0].summary
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/backend.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/backend.md", "docs/reports.md"]
+)
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, inputs = models.llama(32)

@@ -65,6 +65,8 @@ void add_history(Report& report, History history) {
   if (!history.parts.empty() && !history.parts.back().runs.empty()) {
     for (const Body& body : analysis.bodies) analysis.nodes_left += body.calls.size();
   }
+  // The nodes of a captured graph are observed, so the dispatch cache has had no part in it.
+  if (!history.parts.empty() && report.cache.hits == 0) report.cache = {};
   rank_by_seconds(analysis.mismatches, history.parts);
   rank_by_seconds(analysis.refusals, history.parts);
   report.history = std::move(history);

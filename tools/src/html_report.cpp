@@ -84,10 +84,9 @@ std::string bodies_table(const Analysis& analysis) {
       each(analysis.bodies, row), left_out(analysis.bodies.size()));
 }
 
-std::string card(std::string_view title, std::string_view cost, const std::string& contents,
-                 std::string_view advice) {
-  return fmt::format("<article><h3>{} <span class=faint>{}</span></h3>{}<p>{}</p></article>\n",
-                     escaped(title), cost, contents, escaped(advice));
+std::string card(std::string_view title, std::string_view cost, const std::string& contents) {
+  return fmt::format("<article><h3>{} <span class=faint>{}</span></h3>{}</article>\n",
+                     escaped(title), cost, contents);
 }
 
 std::string side_by_side(const NearMiss& miss) {
@@ -97,16 +96,16 @@ std::string side_by_side(const NearMiss& miss) {
   };
   const Mismatch& mismatch = miss.mismatch;
   const std::vector<ComparedLine> only{{mismatch.left.node, mismatch.right.node, true}};
-  return fmt::format(
-      "<table class=copies><tr><th>{}<th>{}{}</table>",
-      escaped(refold::detail::brief_labels(miss.variants[0].copies)),
-      escaped(refold::detail::brief_labels(miss.variants[1].copies)),
-      each(miss.lines.empty() ? only : miss.lines, [&](const ComparedLine& line) {
-        return line.differs ? fmt::format("<tr class=differs><td>{}<td>{}",
-                                          at_fault(line.left, mismatch.left),
-                                          at_fault(line.right, mismatch.right))
-                            : fmt::format("<tr><td>{}<td>{}", code(line.left), code(line.right));
-      }));
+  return fmt::format("<table class=copies><tr><th>{}<th>{}{}</table>",
+                     escaped(refold::detail::brief_labels(miss.variants[0].copies)),
+                     escaped(refold::detail::brief_labels(miss.variants[1].copies)),
+                     each(miss.lines.empty() ? only : miss.lines, [&](const ComparedLine& line) {
+                       return line.differs ? fmt::format("<tr class=differs><td>{}<td>{}",
+                                                         at_fault(line.left, mismatch.left),
+                                                         at_fault(line.right, mismatch.right))
+                                           : fmt::format("<tr><td>{}<td>{}", code(line.left),
+                                                         code(line.right));
+                     }));
 }
 
 // A browser opens the `details` around the target of a link.
@@ -116,6 +115,7 @@ std::string near_miss_card(const NearMiss& miss, std::string_view id, bool is_op
     contents += fmt::format("<p>Also {}</p>", code(both_values(other)));
   if (!miss.spreads_to.empty())
     contents += fmt::format("<p>It spreads to {}.</p>", code(summarize_labels(miss.spreads_to)));
+  contents += "<p>" + escaped(miss.advice) + "</p>";
   contents += fmt::format(
       "<details{}><summary>The two copies side by side</summary><div id={}>{}</div></details>",
       is_open ? " open" : "", id, side_by_side(miss));
@@ -129,13 +129,13 @@ std::string near_miss_card(const NearMiss& miss, std::string_view id, bool is_op
                                  }),
                             left_out(miss.variants.size()));
   }
-  return card(miss.summary, price(miss.cost, miss.seconds), contents, miss.advice);
+  return card(miss.summary, price(miss.cost, miss.seconds), contents);
 }
 
 std::string refusal_card(const Refusal& refusal) {
   return card(refusal_title(refusal), price(refusal.cost, refusal.seconds),
-              fmt::format("<p>{} {}</p>", escaped(refusal.summary), code(refusal.where.source)),
-              refusal.advice);
+              fmt::format("<p>{} {}</p><p>{}</p>", escaped(refusal.summary),
+                          code(refusal.where.source), escaped(refusal.advice)));
 }
 
 std::string constraint_card(const ConstraintViolation& violation) {
@@ -154,7 +154,8 @@ std::string cache_table(const CacheStats& stats) {
                        bypass_summary(counts));
   };
   return fmt::format(
-      "<h2>Dispatch cache</h2><details><summary>{}{}</summary><table id=cache><tr><th>Operator<th class=number>Hits<th "
+      "<h2>Dispatch cache</h2><details><summary>{}{}</summary><table id=cache><tr><th>Operator<th "
+      "class=number>Hits<th "
       "class=number>Misses"
       "<th class=number>Bypasses<th>Reasons{}</table>{}</details>\n",
       cache_summary(stats), stats.bypasses() == 0 ? "" : ". Bypasses: " + bypass_summary(stats),
@@ -183,14 +184,18 @@ std::string time_table(const Report& report) {
   const std::vector<Body>& bodies = report.analysis.bodies;
   return fmt::format(
       "<h2>Where the time went</h2><table class=times>{}{}</table>{}\n",
-      each(phases, [&](const TimedPhase& phase) { return row(escaped(phase.name), "", phase.seconds, "#888"); }),
+      each(phases,
+           [&](const TimedPhase& phase) {
+             return row(escaped(phase.name), "", phase.seconds, "#888");
+           }),
       each(parts,
            [&](const CompiledPart& part) {
              const auto body = std::ranges::find(bodies, part.name, &Body::id);
-             return row("&emsp;" + code(part.name),
-                        fmt::format("{}, {}", counted(part.nodes, "node"), to_string(part.origin)),
-                        part.seconds,
-                        body == bodies.end() ? unshared_colour : body_colour(body - bodies.begin()));
+             return row(
+                 "&emsp;" + code(part.name),
+                 fmt::format("{}, {}", counted(part.nodes, "node"), to_string(part.origin)),
+                 part.seconds,
+                 body == bodies.end() ? unshared_colour : body_colour(body - bodies.begin()));
            }),
       left_out(parts.size()));
 }
@@ -199,8 +204,8 @@ std::string time_table(const Report& report) {
 std::string graph_section(const Report& report, const std::string& anchor) {
   const Analysis& analysis = report.analysis;
   const auto paragraph = [](const std::string& line) { return "<p>" + escaped(line) + "</p>"; };
-  std::string page = fmt::format("<section id={}><p class=faint>refold: {}</p><h1>{}</h1>\n", anchor,
-                                 escaped(report.name), headline(report));
+  std::string page = fmt::format("<section id={}><p class=faint>refold: {}</p><h1>{}</h1>\n",
+                                 anchor, escaped(report.name), headline(report));
   page += section("Fell back", report.history.fallbacks, paragraph);
   page += section("Compiled again", report.history.recompiles, paragraph);
   if (report.history.is_folded) page += strip(analysis, anchor + 'm');
@@ -276,7 +281,8 @@ std::string detail::to_html(std::span<const Report* const> reports) {
   const std::string rest =
       shown.size() == reports.size()
           ? ""
-          : fmt::format("<p class=faint>and {}</p>", counted(reports.size() - shown.size(), "quicker graph"));
+          : fmt::format("<p class=faint>and {}</p>",
+                        counted(reports.size() - shown.size(), "quicker graph"));
   return html::whole_page(counted(reports.size(), "graph"),
                           fmt::format("<nav><h1>{}</h1><table>{}</table>{}</nav>\n{}",
                                       headline(reports), links, rest, sections));

@@ -40,7 +40,7 @@ std::string headline(const Report& report) {
                                         grouped(analysis.nodes_left));
   if (analysis.nodes_left >= analysis.nodes)
     return start + (analysis.bodies.empty() ? " (nothing is shared)" : " (nothing more is shared)");
-  if (analysis.nodes_left == 0) return start;
+  if (analysis.nodes_left == 0) return start + " (an earlier graph had the same code)";
   return fmt::format(
       "{} ({:.1f}x fewer)", start,
       static_cast<double>(analysis.nodes) / static_cast<double>(analysis.nodes_left));

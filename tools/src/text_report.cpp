@@ -56,8 +56,10 @@ void add_near_miss(TextPage& page, const NearMiss& miss) {
     });
   }
   for (const Mismatch& other : miss.others)
-    page.add("    also " + page.shortened(both_values(other))).line(beside(other.right.source), Tone::faint);
-  if (!miss.spreads_to.empty()) page.line("    It spreads to " + page.labels(miss.spreads_to) + '.');
+    page.add("    also " + page.shortened(both_values(other)))
+        .line(beside(other.right.source), Tone::faint);
+  if (!miss.spreads_to.empty())
+    page.line("    It spreads to " + page.labels(miss.spreads_to) + '.');
   page.line("    " + miss.advice);
 }
 
@@ -80,7 +82,8 @@ void add_times(TextPage& page, const History& history) {
   if (history.phases.empty()) return;
   std::string phases;
   for (const TimedPhase& phase : history.phases)
-    phases += fmt::format("{}{} {}", phases.empty() ? "" : ", ", phase.name, duration(phase.seconds));
+    phases +=
+        fmt::format("{}{} {}", phases.empty() ? "" : ", ", phase.name, duration(phase.seconds));
   page.line();
   page.line("Time: " + phases);
   std::vector<CompiledPart> parts = history.parts;
@@ -180,25 +183,38 @@ std::string to_text(const Report& report, TextStyle style) {
 }
 
 std::string detail::to_text(std::span<const Report* const> reports) {
+  constexpr size_t most_quiet_graphs = 8;
   if (reports.size() == 1) return tools::to_text(*reports[0]);
   std::string text = headline(reports) + '\n';
+  std::string quiet;
+  size_t quiet_count = 0;
   for (const Report* report : reports) {
     TextPage page({});
     const History& history = report->history;
     const Analysis& analysis = report->analysis;
-    page.section(fmt::format("{}: {}, in {}", report->name, headline(*report),
-                             duration(total_seconds(history))));
+    const std::string title = fmt::format("{}: {}, in {}", report->name, headline(*report),
+                                          duration(total_seconds(history)));
+    if (history.fallbacks.empty() && history.recompiles.empty() && analysis.mismatches.empty() &&
+        analysis.refusals.empty() && analysis.designs.empty()) {
+      if (++quiet_count <= most_quiet_graphs) quiet += printable(title) + '\n';
+      continue;
+    }
+    page.section(title);
     for (const std::string& reason : history.fallbacks) page.line("  fell back: " + reason);
     for (const std::string& reason : history.recompiles) page.line("  compiled again: " + reason);
     if (!analysis.mismatches.empty()) add_near_miss(page, analysis.mismatches[0]);
     if (!analysis.refusals.empty()) add_refusal(page, analysis.refusals[0]);
     const size_t others = std::max<size_t>(analysis.mismatches.size(), 1) +
                           std::max<size_t>(analysis.refusals.size(), 1) - 2;
-    if (others > 0) page.line(fmt::format("  and {} in its own report", counted(others, "smaller cause")));
+    if (others > 0)
+      page.line(fmt::format("  and {} in its own report", counted(others, "smaller cause")));
     for (const Design& design : analysis.designs) page.line("  by design: " + design.summary);
     text += std::move(page).text();
   }
-  return text;
+  if (quiet_count > most_quiet_graphs)
+    quiet += fmt::format("and {} with nothing to explain\n",
+                         counted(quiet_count - most_quiet_graphs, "more graph"));
+  return quiet.empty() ? text : text + '\n' + quiet;
 }
 
 }  // namespace refold::tools

@@ -316,8 +316,10 @@ class ListExplainer {
     }
     design.cost = std::max<int64_t>(std::llround(cost) - list_.blocks.back().length(), 0);
     // A few nodes that only the first layer has are not worth a word.
-    const bool is_minor = stages == 1 && alternating_ < 2 && other_kinds_.empty() && other_sizes_.empty();
-    if (!is_minor || design.cost >= least_saving_if_all_differ) findings_.design = std::move(design);
+    const bool is_minor =
+        stages == 1 && alternating_ < 2 && other_kinds_.empty() && other_sizes_.empty();
+    if (!is_minor || (!context_.is_guessed && design.cost >= least_saving_if_all_differ))
+      findings_.design = std::move(design);
   }
 
   const ListContext& context_;

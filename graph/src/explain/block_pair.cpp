@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t most_causes_in_a_copy = 4;
 constexpr uint64_t most_aligned_pairs = 250'000;
-constexpr int64_t lines_of_context = 6;
+constexpr int64_t lines_of_context = 4;
 
 bool is_scope(const NodeSequence& nodes, uint32_t position) {
   if (position == no_partner) return false;
@@ -261,8 +261,8 @@ std::vector<Cause> BlockPair::find_causes(bool are_own) {
       found.push_back(cause_at(at, at));
     if (stands_alone) continue;
     Cause& last = found.back();
-    if (last.input && !is_of_last_cause && nodes_.defined_by(a[at].operand.value()) > 0 && right_.begin < left_.begin &&
-        last.difference.property != Property::size) {
+    if (last.input && !is_of_last_cause && nodes_.defined_by(a[at].operand.value()) > 0 &&
+        right_.begin < left_.begin && last.difference.property != Property::size) {
       if (std::optional<Cause> root = in_weights(at, at, last.difference.property)) last = *root;
     }
     return found;

@@ -1,9 +1,6 @@
 #include "explain/operator_blocks.h"
 
-#include <fmt/format.h>
-
 #include "explain/explanations.h"
-#include "refold/graph/labels.h"
 #include "regions/families.h"
 
 namespace refold::detail {
@@ -50,7 +47,7 @@ class BlockFinder {
  private:
   BlockList labelled(const Copies& copies) const {
     const std::vector<std::string> labels = copy_labels(nodes_.graph, copies);
-    BlockList list{brief_labels(labels, 40)};
+    BlockList list{"blocks like " + subject_of({labels[0]})};
     for (size_t at = 0; at < labels.size(); ++at)
       list.blocks.push_back({copies.starts[at], copies.starts[at] + copies.length, labels[at]});
     return list;

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "explain/explanations.h"
 #include "regions/lifting.h"
 
 namespace refold::detail {
@@ -67,7 +68,8 @@ std::string name_of_piece(const Graph& graph, const Run& run) {
   const auto place = [&](uint32_t at) {
     const Location* location = graph.nodes()[at].location;
     const bool has_module = location != nullptr && !location->module.empty();
-    return std::string(has_module ? location->module : graph.display_name(NodeId{at}));
+    return subject_of(
+        {std::string(has_module ? location->module : graph.display_name(NodeId{at}))});
   };
   const std::string first = place(run.begin);
   const std::string last = place(run.end - 1);

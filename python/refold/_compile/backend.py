@@ -82,7 +82,8 @@ class Backend:
         with _recording.graph(name):
             _recording.note_module(module)
             if recompile:
-                _recording.note_recompile(recompile)
+                # A whole stack may follow the guard that failed.
+                _recording.note_recompile(" ".join(recompile.splitlines()[0].split()))
             return self._handle(module, inputs, Inner(self._inner, self._compile, options))
 
     def _handle(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:
