@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures what it costs to compile a narrow Llama, in CPU seconds with g++ included.
+"""Measures what it costs to compile a narrow decoder, in CPU seconds with g++ included.
 
 Each cell is a fresh process whose caches have nothing of the model, and covers the first two
 steps. Not counted: imports, building the model, and the start-up that Inductor has whatever the
@@ -51,11 +51,11 @@ def start_up() -> dict[str, Any]:
     return {}
 
 
-def measure(kind: str, layers: int, method: str, width: int) -> dict[str, Any]:
+def measure(kind: str, layers: int, method: str, width: int, architecture: str) -> dict[str, Any]:
     import torch
-    from llama_work import Work, compile_with
+    from decoder_work import Work, compile_with
 
-    work = Work(kind, layers, width, batch=2, tokens=64)
+    work = Work(kind, layers, width, batch=2, tokens=64, architecture=architecture)
     start_up()
 
     logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
@@ -144,6 +144,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, nargs="+", default=[8, 32, 80])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--architecture", default="llama", help="a model_type of transformers")
     parser.add_argument("--repeats", type=int, default=1, help="report the median of this many")
     parser.add_argument(
         "--warm-restart",
@@ -156,7 +157,7 @@ def main() -> None:
         print(json.dumps(measure(*options.cell) if options.cell else start_up()))
         return
     for cell in itertools.product(options.work, options.layers, options.methods):
-        report([*cell, options.width], options.repeats, options.warm_restart)
+        report([*cell, options.width, options.architecture], options.repeats, options.warm_restart)
         sys.stdout.flush()
 
 

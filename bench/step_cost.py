@@ -1,29 +1,33 @@
 #!/usr/bin/env python3
-"""Compares a step's time and peak memory with refold's backend and with plain Inductor.
+"""Compares a step's time and peak memory between ways of compiling, and times the guards.
 
-Both compile one Llama of realistic width, in one process, and then take steps in turn. A ratio of
-times is the median over those pairs. Memory is the most that a step has allocated at once, as
-PyTorch's CPU allocator reports it: activations and gradients, without weights or the compiler.
+Each method compiles its own copy of one decoder, in one process, and then they take steps in turn.
+A ratio of times is the median over those rounds, against the first method. Memory is the most that
+a step has allocated at once, as PyTorch's CPU allocator reports it: activations and gradients,
+without weights or the compiler. compile_time.py describes the methods.
 """
 
 import argparse
 import itertools
 import statistics
 import time
+import timeit
 from typing import Any
 
 import torch
 from compile_time import WORK
-from llama_work import Work, compile_with
+from decoder_work import Work, compile_with
 
-METHODS = ("plain", "refold")
+from refold._compile.function import Compiled, Options
+
+METHODS = ("plain", "refold", "compile", "layers")
 
 
-def step_seconds(work: Work, compiled: Any) -> dict[str, float]:
+def step_seconds(work: Work, compiled: Any) -> float:
     work.reset()
-    cpu, wall = time.process_time(), time.perf_counter()
+    start = time.process_time()
     work.step(compiled)
-    return {"CPU": time.process_time() - cpu, "wall": time.perf_counter() - wall}
+    return time.process_time() - start
 
 
 def peak_bytes(work: Work, compiled: Any) -> int:
@@ -36,48 +40,55 @@ def peak_bytes(work: Work, compiled: Any) -> int:
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def compare(work: Work, rounds: int) -> None:
-    compiled = {method: compile_with(method, work) for method in METHODS}
-    for method in METHODS * 2:
-        step_seconds(work, compiled[method])
+def compare(works: dict[str, Work], rounds: int) -> None:
+    steps = {method: (work, compile_with(method, work)) for method, work in works.items()}
+    methods = list(steps)
+    for method in methods * 2:
+        step_seconds(*steps[method])
 
-    times: dict[str, list[dict[str, float]]] = {method: [] for method in METHODS}
+    times: dict[str, list[float]] = {method: [] for method in methods}
     with torch.compiler.set_stance("fail_on_recompile"):
         for index in range(rounds):
-            for method in reversed(METHODS) if index % 2 else METHODS:
-                times[method].append(step_seconds(work, compiled[method]))
-        plain_peak, our_peak = (peak_bytes(work, compiled[method]) / 2**20 for method in METHODS)
+            for method in reversed(methods) if index % 2 else methods:
+                times[method].append(step_seconds(*steps[method]))
+        peaks = {method: peak_bytes(*steps[method]) for method in methods}
 
-    for clock in ("CPU", "wall"):
-        plain, ours = ([step[clock] * 1e3 for step in times[method]] for method in METHODS)
-        low, ratio, high = statistics.quantiles(a / b for a, b in zip(ours, plain, strict=True))
+    for method in methods:
+        pairs = zip(times[method], times[methods[0]], strict=True)
+        low, ratio, high = statistics.quantiles(own / first for own, first in pairs)
         print(
-            f"  {clock} time: {ratio:.3f} of plain Inductor's (quartiles {low:.3f} and {high:.3f}; "
-            f"{statistics.median(ours):.1f} and {statistics.median(plain):.1f} ms)"
+            f"  {method:8} {statistics.median(times[method]) * 1e3:7.1f} ms, {ratio:.3f} times "
+            f"(quartiles {low:.3f} and {high:.3f}); "
+            f"{peaks[method] / 2**20:7.2f} MiB, {peaks[method] / peaks[methods[0]]:.3f} times"
         )
-    weights = sum(t.nbytes for t in (*work.parameters(), *work.buffers())) / 2**20
-    print(
-        f"  peak memory: {our_peak / plain_peak:.3f} of plain Inductor's "
-        f"({our_peak:.2f} and {plain_peak:.2f} MiB); "
-        f"{(our_peak + weights) / (plain_peak + weights):.3f} "
-        f"with the {weights:.0f} MiB of weights and buffers"
-    )
+
+
+def time_guards(work: Work) -> None:
+    """All that refold.compile does in a call before the compiled code runs."""
+    compiled = Compiled(work, Options("eager", None, None, None, True, False, 8, None))
+    work.step(compiled)
+    with torch.set_grad_enabled(work.training):
+        best = min(timeit.repeat(lambda: compiled._choose((work.ids,), {}), number=100)) / 100
+    print(f"  guards: {best * 1e6:.0f} microseconds, for {len(work.state_dict())} weights")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
+    parser.add_argument("--architecture", default="llama", help="a model_type of transformers")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=128, help="in decoding, the cache's length")
-    parser.add_argument("--rounds", type=int, default=20, help="how many pairs of steps are timed")
+    parser.add_argument("--rounds", type=int, default=20, help="how many steps of each are timed")
     options = parser.parse_args()
+    model = (options.layers, options.width, options.batch, options.tokens, options.architecture)
     for kind in options.work:
         print(f"{kind}, {options.layers} layers of width {options.width}", flush=True)
         torch._dynamo.reset()
-        work = Work(kind, options.layers, options.width, options.batch, options.tokens)
-        compare(work, options.rounds)
+        compare({method: Work(kind, *model) for method in options.methods}, options.rounds)
+        time_guards(Work(kind, *model))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import refold
 from refold import _core
 
-TARGETS = ("file", "memory", "graph", "functions", "traced", "traced_folded")
+TARGETS = ("file", "memory", "graph", "functions", "traced", "traced_folded", "compiled")
+COMPILED = ("graph", "functions", "compiled")
 INNERS = ("aot_eager", "inductor")
 MIN_NODES = 4
 
@@ -85,7 +86,7 @@ class Trial:
         # An export rightly refuses a later step whose sizes break its guards.
         if len(got.steps) < len(plain.steps):
             # So does Dynamo's graph, if the data breaks an assert that a compiler happens to drop.
-            if target in ("graph", "functions") and self._fails_as_traced(got.error):
+            if target in COMPILED and self._fails_as_traced(got.error):
                 return Verdict("skipped", detail=f"Dynamo's own graph: {got.error!r}")
             trace = "".join(traceback.format_exception(got.error, limit=-4))
             return Verdict("wrong", self._is_folded, type(got.error).__name__, trace)
@@ -103,7 +104,7 @@ class Trial:
 
     def _tolerance(self, target, name):
         # Inductor rounds to bfloat16 only between kernels, and gradients are summed in any order.
-        is_fused = self._inner == "inductor" and target in ("graph", "functions")
+        is_fused = self._inner == "inductor" and target in COMPILED
         may_round_elsewhere = is_fused or name.startswith("gradient")
         if may_round_elsewhere and "bfloat16" in self._program.source:
             return 5e-2
@@ -114,8 +115,7 @@ class Trial:
         return observe(self._program, lambda: (model := self._program.model(), model))
 
     def _plain(self, target):
-        pipeline = {"functions": "graph", "traced": "memory", "traced_folded": "memory"}
-        pipeline = pipeline.get(target, target)
+        pipeline = "graph" if target in COMPILED else "file" if target == "file" else "memory"
         if pipeline not in self._plain_runs:
             self._plain_runs[pipeline] = self._observe(pipeline, folds=False)
         return self._plain_runs[pipeline]
@@ -164,9 +164,13 @@ class Trial:
 
     def _compiled_module(self, target, folds):
         backend, model, dynamic = self._inner, self._program.model(), self._program.dynamic
-        if folds:
-            backend = refold.backend(backend, min_nodes=MIN_NODES, split=target == "functions")
-        compiled = torch.compile(model, backend=backend, dynamic=True if dynamic == "all" else None)
+        options = {"dynamic": True if dynamic == "all" else None}
+        if target == "compiled":
+            compiled = refold.compile(model, inner=backend, **options)
+        else:
+            if folds:
+                backend = refold.backend(backend, min_nodes=MIN_NODES, split=target == "functions")
+            compiled = torch.compile(model, backend=backend, **options)
 
         def run(*inputs):
             for tensor in tree_leaves(inputs) if dynamic == "rows" else ():
@@ -218,6 +222,7 @@ def _compiler_settings():
         ),
         torch._inductor.config.patch(fallback_random=True, fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
+        mock.patch("refold._compile.artifact._MIN_NODES", MIN_NODES),
     ):
         yield
 

@@ -190,7 +190,7 @@ def test_a_module_without_examples_is_left_unfolded():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/backend.md", "docs/reports.md"]
+    "page", ["README.md", *(f"docs/{it}.md" for it in ("python", "backend", "compile", "reports"))]
 )
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -50,9 +50,6 @@ void bind_telemetry(nb::module_& module) {
   module.def("add_metrics_sink", &add_sink);
   module.def("set_trace_directory",
              [](const nb::bytes& directory) { set_trace_directory(directory.c_str()); });
-  module.def("trace_artifact", [](std::string_view name, const nb::callable& contents) {
-    trace_artifact(name, [&] { return nb::cast<std::string>(contents()); });
-  });
   module.def("increment_metric", &metrics::increment);
   module.def("add_to_metric", &metrics::add_to_set);
   module.def("current_compile_id", [] {

@@ -1,4 +1,4 @@
-"""The work that the compile benchmarks give to a Llama, and the ways of compiling it."""
+"""The work that the compile benchmarks give to a decoder, and the ways of compiling it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,20 +12,23 @@ _VOCABULARY = 1000
 
 
 class Work(torch.nn.Module):
-    """A Llama with random weights, and one step of prefill, decoding or training."""
+    """A decoder with random weights, and one step of prefill, decoding or training."""
 
-    def __init__(self, kind: str, layers: int, width: int, batch: int, tokens: int) -> None:
+    def __init__(
+        self, kind: str, layers: int, width: int, batch: int, tokens: int, architecture: str
+    ) -> None:
         super().__init__()
         torch.manual_seed(0)
         heads = max(2, width // 64)
-        config = transformers.LlamaConfig(
+        config = transformers.AutoConfig.for_model(
+            architecture,
             hidden_size=width,
             intermediate_size=width * 11 // 4,
             num_attention_heads=heads,
             num_hidden_layers=layers,
             vocab_size=_VOCABULARY,
         )
-        self.model, self.cache = transformers.LlamaModel(config), None
+        self.model, self.cache = transformers.AutoModel.from_config(config), None
         self.ids = torch.randint(_VOCABULARY, (batch, 1 if kind == "decoding" else tokens))
         self.train(kind == "training")
         if kind == "decoding":
@@ -53,12 +56,13 @@ class Work(torch.nn.Module):
 
 def compile_with(method: str, work: Work) -> Any:
     """`marked` and `layers` change the model itself, so use each in a process of its own."""
+    layers = next(it for it in work.model.modules() if isinstance(it, torch.nn.ModuleList))
     if method == "layers":
-        for layer in work.model.layers:
+        for layer in layers:
             layer.compile()
         return work
     if method == "marked":
-        layer_class = type(work.model.layers[0])
+        layer_class = type(layers[0])
         layer_class.forward = torch.compiler.nested_compile_region(layer_class.forward)
     if method in ("compile", "repeats"):
         return refold.compile(work, fullgraph=True, repeats_only=method == "repeats")
