@@ -7,6 +7,7 @@ nanobind_add_module(refold_python STABLE_ABI NB_DOMAIN refold NB_SUPPRESS_WARNIN
   src/fx_bindings.cpp src/fx_program.cpp src/module.cpp)
 file(GLOB stage_sources CONFIGURE_DEPENDS src/compiling/*.cpp src/tracing/*.cpp)
 target_sources(refold_python PRIVATE ${stage_sources})
+target_include_directories(refold_python PRIVATE src)
 # nanobind would take the system's robin_map, which is older than it needs.
 get_target_property(nanobind_library refold_python LINK_LIBRARIES)
 list(FILTER nanobind_library INCLUDE REGEX ^nanobind)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from operator import methodcaller
 from typing import Any
 
 import sympy
@@ -136,17 +137,17 @@ def _guard_sizes(request: _core.CompileRequest, call: Call, store: Any, fakes: F
         return
 
 
-def _symbol_readers(call: Call) -> list[Callable[[list[Any]], int]]:
-    """For each symbol, a function that finds its value in those of the arguments."""
-    readers: dict[Any, Callable[[list[Any]], int]] = {}
+def _symbol_readers(call: Call) -> list[tuple[int, Callable[[Any], int]]]:
+    """For each symbol, the position of an argument's value, and how to read the symbol from it."""
+    readers: dict[Any, tuple[int, Callable[[Any], int]]] = {}
     for at, sizes in enumerate(call.sizes):
         if type(sizes) is not tuple:
-            readers.setdefault(sizes, lambda values, at=at: values[at])
+            readers.setdefault(sizes, (at, int))
             continue
-        for read, spelled in ((torch.Tensor.size, sizes[0]), (torch.Tensor.stride, sizes[1])):
-            for d, size in enumerate(spelled):
-                readers.setdefault(size, lambda values, at=at, d=d, f=read: f(values[at], d))
-        readers.setdefault(sizes[2], lambda values, at=at: values[at].storage_offset())
+        for method, spelled in (("size", sizes[0]), ("stride", sizes[1])):
+            for dimension, size in enumerate(spelled):
+                readers.setdefault(size, (at, methodcaller(method, dimension)))
+        readers.setdefault(sizes[2], (at, methodcaller("storage_offset")))
     return [readers[name] for name, _, _ in call.symbols]
 
 
@@ -175,7 +176,7 @@ def make_artifact(
 
     def run(given: tuple) -> Any:
         weights, values, modules = given
-        operands = [*weights, *values, *[read(values) for read in readers], *constants]
+        operands = [*weights, *values, *[read(values[at]) for at, read in readers], *constants]
         outputs = compiled(*map(operands.__getitem__, positions))
         for at, attribute, value in buffers:
             setattr(modules[at][1], attribute, value(outputs))

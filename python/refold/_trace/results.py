@@ -29,7 +29,7 @@ def _is_plain_object(value: Any) -> bool:
 
 
 def _new_object(kind: type, attributes: dict[str, Any]) -> Any:
-    made = object.__new__(kind)
+    made: Any = object.__new__(kind)
     vars(made).update(attributes)
     return made
 

@@ -7,10 +7,10 @@
 
 #include <deque>
 
-#include "../tracing/torch_constants.h"
 #include "bindings.h"
 #include "python_error.h"
 #include "refold/cache/compiled_function.h"
+#include "tracing/torch_constants.h"
 
 namespace refold::python {
 namespace {
