@@ -38,10 +38,10 @@ class EntryTable {
     static bool same(std::span<const uint64_t> a, std::span<const uint64_t> b) {
       if (a.size() != b.size()) return false;
       // No key is empty.
-      size_t at = b.size();
+      auto at = std::ssize(b) - 1;
       do {
-        if (a[at - 1] != b[at - 1]) return false;
-      } while (--at != 0);
+        if (a[at] != b[at]) return false;
+      } while (--at >= 0);
       return true;
     }
   };

@@ -46,7 +46,11 @@ class KeyWriter {
  public:
   KeyWriter(uint64_t* words, StorageId* storages, Origin* origins, const Operator& op,
             SettingsId settings)
-      : words_(words), next_(words), storages_(storages), origins_(origins) {
+      : words_(words),
+        next_(words),
+        storages_(storages),
+        next_storage_(storages),
+        origins_(origins) {
     put(op.index | uint64_t{static_cast<uint32_t>(settings)} << 32);
   }
 
@@ -65,7 +69,7 @@ class KeyWriter {
     constexpr uint64_t value_follows = 0x80;
     const auto tag = static_cast<uint64_t>(argument.kind());
     const uint64_t bits = argument.bits();
-    if (static_cast<int64_t>(bits << 8) >> 8 == static_cast<int64_t>(bits)) [[likely]]
+    if (static_cast<int32_t>(bits) == static_cast<int64_t>(bits)) [[likely]]
       return put(tag | bits << 8);
     put(tag | value_follows);
     put(bits);
@@ -84,7 +88,7 @@ class KeyWriter {
 
   /// The position of the first tensor with this storage; the next position if there is none.
   [[gnu::always_inline]] uint64_t first_with(StorageId storage) const {
-    storages_[tensor_count_] = storage;
+    *next_storage_ = storage;
     uint64_t first = 0;
     while (storages_[first] != storage) ++first;
     return first;
@@ -94,7 +98,7 @@ class KeyWriter {
   [[gnu::always_inline]] void put_tensor(FakeTensor tensor, uint64_t first_alias,
                                          bool is_constant) {
     const auto meta = static_cast<uint32_t>(tensor.meta);
-    storages_[tensor_count_++] = tensor.storage;
+    *next_storage_++ = tensor.storage;
     local_ |= meta;
     put(static_cast<uint64_t>(ArgumentKind::tensor) | first_alias << 8 |
         uint64_t{is_constant} << 31 | uint64_t{meta} << 32);
@@ -106,7 +110,7 @@ class KeyWriter {
     const auto spread = static_cast<__uint128_t>(hash_) * 0x9e3779b97f4a7c15;
     return {{words_, next_},
             static_cast<uint64_t>(spread >> 64) ^ static_cast<uint64_t>(spread),
-            {storages_, tensor_count_},
+            {storages_, next_storage_},
             {origins_, origin_count_},
             (local_ & 1) != 0};
   }
@@ -115,8 +119,8 @@ class KeyWriter {
   uint64_t* words_;
   uint64_t* next_;
   StorageId* storages_;
+  StorageId* next_storage_;
   Origin* origins_;
-  size_t tensor_count_ = 0;
   size_t origin_count_ = 0;
   uint64_t hash_ = 0;
   uint32_t local_ = 0;
@@ -128,38 +132,18 @@ class ShortKey {
   /// False for any other call, which `DispatchKey` then takes.
   [[gnu::always_inline]] bool build(const Operator& op, SettingsId settings, uint64_t mode_bits,
                                     std::span<const Argument> arguments, KeyView& key) {
-    const Schema& schema = op.schema;
-    if (arguments.size() < schema.required || arguments.size() >= most_arguments) return false;
+    if (arguments.size() < op.schema.required || arguments.size() >= most_arguments) return false;
     KeyWriter writer(words_, storages_, origins_, op, settings);
     for (const Argument& argument : arguments) {
-      if (add_item(writer, argument, mode_bits)) [[likely]]
-        continue;
-      if (argument.kind() == ArgumentKind::subgraph) {
-        writer.put_body(argument.subgraph().id());
-        continue;
-      }
-      if (!argument.is_list() || !has_room(writer, argument.items().size())) return false;
-      writer.put_list(argument.items().size());
-      for (const Argument& item : argument.items()) {
-        if (!add_item(writer, item, mode_bits)) return false;
+      if (!add(writer, argument, mode_bits)) return false;
+    }
+    const std::span<const Argument> defaults = op.schema.defaults;
+    if (arguments.size_bytes() < defaults.size_bytes()) {
+      if (defaults.size() >= most_arguments) return false;
+      for (const Argument& argument : defaults.subspan(arguments.size())) {
+        if (!add(writer, argument, mode_bits)) return false;
       }
     }
-    const Argument* const end = schema.defaults.data() + schema.defaults.size();
-    const size_t given_bytes = arguments.size_bytes();
-    if (given_bytes < schema.defaults.size() * sizeof(Argument))
-      for (const Argument* at = schema.defaults.data() + arguments.size(); at != end; ++at) {
-        if (!has_room(writer, 1)) return false;
-        if (is_plain(*at)) [[likely]] {
-          writer.put_plain(*at);
-          continue;
-        }
-        if (!at->is_list() || !has_room(writer, at->items().size())) return false;
-        writer.put_list(at->items().size());
-        for (const Argument& item : at->items()) {
-          if (!is_plain(item)) return false;
-          writer.put_plain(item);
-        }
-      }
     key = writer.view();
     return true;
   }
@@ -168,13 +152,22 @@ class ShortKey {
   static constexpr size_t most_arguments = 32;
   static constexpr size_t most_words = 96;
 
-  static bool is_plain(const Argument& argument) {
-    return argument.kind() <= ArgumentKind::memory_format && !argument.is_tensor();
-  }
-
-  // An item takes two words at most, and so does each argument that may follow it.
-  [[gnu::always_inline]] static bool has_room(const KeyWriter& writer, size_t items) {
-    return writer.word_count() + 2 * items <= most_words;
+  [[gnu::always_inline]] static bool add(KeyWriter& writer, const Argument& argument,
+                                         uint64_t mode_bits) {
+    if (add_item(writer, argument, mode_bits)) [[likely]]
+      return true;
+    if (argument.kind() == ArgumentKind::subgraph) {
+      writer.put_body(argument.subgraph().id());
+      return true;
+    }
+    // An item takes two words at most, and so does each argument that may follow the list.
+    if (!argument.is_list() || writer.word_count() + 2 * argument.items().size() > most_words)
+      return false;
+    writer.put_list(argument.items().size());
+    for (const Argument& item : argument.items()) {
+      if (!add_item(writer, item, mode_bits)) return false;
+    }
+    return true;
   }
 
   [[gnu::always_inline]] static bool add_item(KeyWriter& writer, const Argument& argument,
