@@ -68,6 +68,23 @@ TEST_F(Misuse, WhatOutlivesItsModeThrows) {
   }
 }
 
+TEST_F(Misuse, AContextThatEndsBeforeItsModeWarns) {
+  const CapturedLogs logs;
+  auto brief = std::make_unique<Context>();
+  // The mode cannot be destroyed after its context, so it is kept for good.
+  [[maybe_unused]] static FakeMode* volatile orphan = nullptr;
+  orphan = new FakeMode(*brief);
+  brief.reset();
+  EXPECT_THAT(logs.lines, ElementsAre(HasSubstr("declare the Context first")));
+}
+
+TEST_F(Misuse, ASymbolThatOnlyAnotherModeHasIsRefused) {
+  FakeMode other(context);
+  const SymInt n = other.shapes().create_symbol("n", {.hint = 4});
+  EXPECT_THAT(error_of<UsageError>([&] { mode.tensor({n, 3}, DType::float32); }),
+              HasSubstr("only in the mode that made it"));
+}
+
 TEST_F(Misuse, APureLineHoldsForItsOwnProgramAlone) {
   const std::string call = "input x: float32[2]; y: float32[2] = mylib.f(x); ";
   const auto effects = [](const Program& program) { return program.root().nodes()[0].op->effects; };

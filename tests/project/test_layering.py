@@ -28,8 +28,9 @@ def violation(file, bracket, header):
     if ".." in header.split("/"):
         return "leaves its folder"
     if first == "refold":
-        if layer in LAYERS and rest[0] not in LAYERS[: LAYERS.index(layer) + 1]:
-            return f"{layer}/ may not use {rest[0]}/"
+        used = "graph" if rest == ["refold.h"] else rest[0]
+        if layer in LAYERS and used not in LAYERS[: LAYERS.index(layer) + 1]:
+            return f"{layer}/ may not use {used}/"
     elif file.parts[1] == "include":
         is_standard = bracket == "<" and re.fullmatch(r"[a-z_]+", header)
         if not is_standard and first != "fmt":
@@ -60,6 +61,7 @@ class Layering(unittest.TestCase):
     def test_violations_are_noticed(self):
         for file, bracket, header in [
             ("cache/src/a.cpp", '"', "refold/graph/graph.h"),
+            ("cache/src/a.cpp", '"', "refold/refold.h"),
             ("tests/core/a.cpp", '"', "refold/cache/fake_mode.h"),
             ("graph/src/a.cpp", '"', "../../core/src/call.h"),
             ("core/include/refold/core/a.h", "<", "Eigen/Core"),

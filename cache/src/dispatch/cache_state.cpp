@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "dispatch/process_stats.h"
+#include "refold/logging/channel.h"
 
 namespace refold {
 namespace detail {
@@ -15,7 +16,15 @@ CacheState& CacheState::of(Context& context) {
 
 CacheState::CacheState() : tables_{&shared_} { include_in_exit_report(*this); }
 
-CacheState::~CacheState() { retire_from_exit_report(*this); }
+CacheState::~CacheState() {
+  // It does not abort, since a mode that is never touched again does no harm.
+  if (tables_.size() > 1) {
+    warn(
+        "a Context was destroyed before its FakeMode, which will crash if it is used or destroyed; "
+        "declare the Context first");
+  }
+  retire_from_exit_report(*this);
+}
 
 void CacheState::detach(EntryTable& table) {
   clear(table);

@@ -25,7 +25,7 @@ constexpr size_t max_cases = 4;
 
 Range Bounds::range(ExprId id) {
   const Expr& expr = table_[id];
-  if (expr.kind == ExprKind::symbol) return facts_.symbols[expr.value].range;
+  if (expr.kind == ExprKind::symbol) return facts_.symbol(expr.value).range;
   if (expr.kind == ExprKind::integer) return Range::point(expr.value);
   if (const auto found = ranges_.find(id); found != ranges_.end()) return found->second;
   const Range result = with_fact(id, compute(expr));

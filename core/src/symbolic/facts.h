@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "refold/logging/error.h"
 #include "symbolic/expr_table.h"
 #include "symbolic/range.h"
 
@@ -21,6 +22,14 @@ struct SymbolFacts {
 };
 
 struct Facts {
+  /// For a number that comes from a caller's expression.
+  const SymbolFacts& symbol(size_t number) const {
+    if (number < symbols.size()) return symbols[number];
+    throw UsageError(
+        "a size has a symbol that this FakeMode does not; a symbolic value means something only "
+        "in the mode that made it");
+  }
+
   std::vector<SymbolFacts> symbols;
   /// The ranges of bodies (see `Scaled`) other than symbols.
   tsl::robin_map<ExprId, Range> ranges;

@@ -27,7 +27,7 @@ ExprId Simplifier::simplify(ExprId id) {
 
 ExprId Simplifier::rebuild(const Expr& expr) {
   if (expr.kind == ExprKind::symbol) {
-    const auto replacement = facts_.symbols[expr.value].replacement;
+    const auto replacement = facts_.symbol(expr.value).replacement;
     return replacement ? simplify(*replacement) : algebra_.intern(factor(expr.id));
   }
   if (expr.operands.empty()) return expr.id;

@@ -27,7 +27,7 @@ void Solver::restart(size_t symbol_count) {
 
 bool Solver::depends_on_data(ExprId id) const {
   return (table_[id].symbol_bits & data_symbols_) != 0 && table_.any_symbol(id, [&](size_t symbol) {
-    return facts_.symbols[symbol].depends_on_data;
+    return facts_.symbol(symbol).depends_on_data;
   });
 }
 

@@ -114,10 +114,11 @@ class FakeMode {
 /// Sets a mode's settings until the end of the scope.
 class SettingsScope {
  public:
-  SettingsScope(FakeMode& mode, SettingsId settings) : mode_(mode), outer_(mode.settings_id()) {
+  [[nodiscard]] SettingsScope(FakeMode& mode, SettingsId settings)
+      : mode_(mode), outer_(mode.settings_id()) {
     mode.set_settings(settings);
   }
-  SettingsScope(FakeMode& mode, const Settings& settings)
+  [[nodiscard]] SettingsScope(FakeMode& mode, const Settings& settings)
       : SettingsScope(mode, mode.context().intern(settings)) {}
   ~SettingsScope() { mode_.set_settings(outer_); }
   SettingsScope(const SettingsScope&) = delete;
@@ -134,7 +135,7 @@ class SettingsScope {
 class LocationScope {
  public:
   /// A field that is empty keeps the value of the enclosing scope.
-  LocationScope(FakeMode& mode, const Location& location);
+  [[nodiscard]] LocationScope(FakeMode& mode, const Location& location);
   ~LocationScope() { mode_.location_ = outer_; }
   LocationScope(const LocationScope&) = delete;
   LocationScope& operator=(const LocationScope&) = delete;
