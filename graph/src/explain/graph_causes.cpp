@@ -127,7 +127,9 @@ class GraphExplainer {
       const uint64_t cost = cost_of(kept, causes[{kept.repeat.starts[0], kept.repeat.length}]);
       const Home& home = home_of(kept);
       const bool is_in_layer = home.block != nullptr && home.list < named_;
-      if (!is_in_layer && kept.repeat.starts.size() < fewest_copies()) continue;
+      // An unknown operator is worth a word anywhere, since one declaration mends it.
+      const bool is_chance = !is_in_layer && kept.repeat.starts.size() < fewest_copies();
+      if (is_chance && kept.reason != RefusalReason::unknown_operator) continue;
       if (home.block == nullptr) {
         add_refusal(kept, cost);
       } else if (holds_for_whole(kept)) {

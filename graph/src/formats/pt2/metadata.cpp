@@ -130,11 +130,13 @@ const Location* LocationReader::read(JsonObject metadata, Program& program) {
   const auto stack = field_or<std::string_view>(metadata, "stack_trace", {});
   const auto modules = field_or<std::string_view>(metadata, "nn_module_stack", {});
   const std::string own = modules.empty() ? module_of_call(metadata) : "";
+  const std::string_view module = modules.empty() ? own : innermost_module(modules);
+  // One line of a model often makes several nodes in a row.
+  if (last_ != nullptr && last_->module == module && last_->stack == stack) return last_;
   auto line = source_lines_.find(stack);
   if (line == source_lines_.end())
     line = source_lines_.emplace(program.keep(stack), program.keep(user_source_line(stack))).first;
-  return program.keep(
-      Location{line->second, modules.empty() ? own : innermost_module(modules), stack});
+  return last_ = program.keep(Location{line->second, module, stack});
 }
 
 std::string custom_metadata(JsonObject node) {

@@ -15,6 +15,7 @@ class LocationReader {
  private:
   // By stack, of which a deep model has few.
   ByName<std::string_view> source_lines_;
+  const Location* last_ = nullptr;
 };
 
 /// The user's `custom` metadata of a node, as JSON. Empty if there is none.
