@@ -1,6 +1,7 @@
 """The functions and operators of PyTorch that cannot simply be run and recorded."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -104,7 +105,7 @@ def _settle_slice(tensor: Tensor, dim: int = 0, *bounds: Any) -> None:
             guard_or_false(index <= size if guard_or_false(index >= 0) else index >= -size)
 
 
-def _make_tensor(function: Any, args: tuple, kwargs: dict) -> Any:
+def _make_tensor(session: "Session", function: Any, args: tuple, kwargs: dict) -> Any:
     """A literal with symbolic sizes in it is built from them, and not from their examples."""
     if function is Tensor.new_tensor:
         like, *data = args
@@ -113,6 +114,9 @@ def _make_tensor(function: Any, args: tuple, kwargs: dict) -> Any:
         data, options = list(args), kwargs
     if len(data) == 1 and not isinstance(data[0], Tensor):
         leaves = _private.pytree.tree_leaves(data[0])
+        if any(isinstance(leaf, Tensor) for leaf in leaves):
+            # PyTorch would read their values behind the tracer's back.
+            session.cannot_follow(f"a tensor inside the data of {function.__name__}")
         if any(isinstance(leaf, _SYMBOLIC) for leaf in leaves):
             return _private.tensor_of_scalars(data[0], **options)
     return function(*args, **kwargs)
@@ -165,7 +169,9 @@ def function_handlers(session: "Session") -> dict[Any, Handler]:
         Tensor.__format__: show,
         Tensor.requires_grad_: set_requires_grad,
         Tensor.requires_grad.__set__: set_requires_grad,
-        **dict.fromkeys((torch.tensor, torch.as_tensor, Tensor.new_tensor), _make_tensor),
+        **dict.fromkeys(
+            (torch.tensor, torch.as_tensor, Tensor.new_tensor), partial(_make_tensor, session)
+        ),
         **dict.fromkeys((*_NEED_DATA, *_NEED_AUTOGRAD), refuse),
         **dict.fromkeys(_CHANGE_THE_OBJECT, on_traced_only),
         _private.set_grad_enabled: session.scopes.set_grad_enabled,

@@ -64,8 +64,6 @@ void bind_recorder(nb::module_& module) {
 }  // namespace
 
 void bind_tracing(nb::module_& module) {
-  // A tensor that has escaped a trace keeps its recorder, perhaps until Python ends.
-  nb::set_leak_warnings(false);
   module.attr("TraceError") =
       nb::steal(PyErr_NewException("refold.TraceError", module.attr("Error").ptr(), nullptr));
   const nb::class_<Value> recorded(module, "Recorded");
