@@ -61,6 +61,10 @@ def written_through_a_view(_self, hidden):
     return result
 
 
+def scaled_by_a_literal(layer, hidden):
+    return hidden * torch.tensor([layer.up.weight.detach()[0, 0]])
+
+
 MIDDLES = {
     "depends on data": lambda _, hidden: hidden * 2 if hidden.sum() > 0 else hidden,
     "custom autograd.Function": lambda _, hidden: Reversed.apply(hidden),
@@ -72,6 +76,7 @@ MIDDLES = {
     "seeds the random generator": reseeded,
     "global flags": with_one_kernel,
     "through one of its views": written_through_a_view,
+    "a tensor inside the data": scaled_by_a_literal,
 }
 
 
