@@ -223,8 +223,11 @@ std::optional<Cause> BlockPair::in_weights(size_t left_field, size_t right_field
        i < a.size() && j < b.size() && a[i].kind == b[j].kind; ++i, ++j) {
     if (a_.encoding.words[i] == b_.encoding.words[j]) continue;
     if (a[i].kind == FieldKind::op) break;
-    if (a[i].kind != FieldKind::input_value || nodes_.defined_by(b[j].operand.value()) > 0)
-      continue;
+    // The first block's input is one of the graph too, but faces a computed value.
+    const auto is_given = [&](const Field& field) {
+      return field.kind == FieldKind::input_value && nodes_.defined_by(field.operand.value()) == 0;
+    };
+    if (!is_given(a[i]) || !is_given(b[j])) continue;
     if (Cause cause = cause_at(i, j); cause.difference.property == property) return cause;
   }
   return std::nullopt;
