@@ -111,7 +111,11 @@ def _finish(current: _Graph) -> None:
     from refold._fx.naming import module_of
 
     calls = [] if current.module is None else _calls(current.module)
-    report = current.report or _core.unplanned([module_of(node) for node in calls])
+    # A graph that has fallen back to being compiled whole has not had its plan applied.
+    is_left_whole = bool(current.fallbacks and current.parts and not current.parts[-1].runs)
+    report = current.report
+    if report is None or is_left_whole:
+        report = _core.unplanned([module_of(node) for node in calls])
     report.add_history(
         current.name,
         len(calls) if current.parts else None,
@@ -158,6 +162,7 @@ def compiling(part: Part, module: Any) -> Iterator[None]:
     """Around the compiler's work on `module`. What it asks of refold is about other graphs."""
     from refold import _private
 
+    note_module(module)
     part.nodes, part.origin = len(_calls(module)), _core.PartOrigin.compiled
     hits, start = _private.disk_cache_hits(), time.perf_counter()
     try:

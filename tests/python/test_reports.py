@@ -65,6 +65,28 @@ def test_nodes_left_is_what_the_compiler_got_plus_the_calls(split):
     assert report.mismatches[0].summary == "module 3 differs from module 0"
 
 
+def test_compile_counts_and_names_its_phases_as_the_backend_does():
+    model, inner = stack(), Counting()
+    model[3].step = lambda layer, x: x.erf()
+    with refold.record() as reports, torch.no_grad():
+        refold.compile(model, inner=inner)(X)
+    [report] = reports
+    calls = sum(body.calls for body in report.bodies)
+    assert calls > 0 and report.nodes_left == sum(inner.given) + calls
+    assert list(report.phases) == ["tracing", "planning", "building", "compiling"]
+
+
+def test_compile_reports_no_body_of_a_plan_that_it_gave_up(monkeypatch):
+    from refold._compile import driver
+
+    monkeypatch.setattr(driver, "compile_functions", lambda *_: 1 / 0)
+    with refold.record() as reports, torch.no_grad():
+        refold.compile(stack(), inner=(inner := Counting()))(X)
+    [report] = reports
+    assert [report.nodes] == [report.nodes_left] == inner.given and not report.bodies
+    assert "compiling" in report.phases and "left whole" in report.fallbacks[0]
+
+
 def test_a_recompile_has_its_reason_and_reuses_no_body_of_another_shape(tmp_path):
     reports, _ = compiled(stack(), X, X[:2], dynamic=False)
     assert [len(report.recompiles) for report in reports] == [0, 1]

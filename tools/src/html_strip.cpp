@@ -33,7 +33,8 @@ std::vector<Tile> tiles_of(const Analysis& analysis) {
   const auto fill_until = [&](uint64_t end) {
     for (auto it = segment_at(analysis, done); done < end && it != analysis.segments.end(); ++it) {
       const uint64_t stop = std::min(end, it->first_node + it->node_count);
-      tiles.push_back({std::exchange(done, stop), stop, it->module.empty() ? it->first_name : it->module});
+      tiles.push_back(
+          {std::exchange(done, stop), stop, it->module.empty() ? it->first_name : it->module});
     }
   };
   for (const Layer& layer : analysis.layers) {
@@ -105,10 +106,13 @@ std::string strip(const Analysis& analysis, std::string_view anchor) {
                  : fmt::format("<a href='#{}{}' {}>{}</a>", anchor, mismatch->second, look, text);
   }
   return fmt::format(
-      "<h2>The model in order</h2><div class=strip>{}</div><p class=faint>{}Colours are bodies, and "
+      "<h2>The model in order</h2><div class=strip>{}</div><p class=faint>{}Colours are bodies, "
+      "and "
       "{}red is not shared.{}</p>\n",
-      tiles, analysis.layers.empty() ? "" : "Each numbered tile is a layer. ", swatch(unshared_colour),
-      odd.empty() || analysis.layers.empty() ? "" : " A framed layer differs, and links to its cause.");
+      tiles, analysis.layers.empty() ? "" : "Each numbered tile is a layer. ",
+      swatch(unshared_colour),
+      odd.empty() || analysis.layers.empty() ? ""
+                                             : " A framed layer differs, and links to its cause.");
 }
 
 }  // namespace refold::tools::html

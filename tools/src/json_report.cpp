@@ -201,7 +201,8 @@ std::string to_json(const Report& report) {
   });
   Json phases = Json::object();
   for (const TimedPhase& phase : report.history.phases) phases[phase.name] = phase.seconds;
-  return dumped({{"name", report.name}, {"nodes", analysis.nodes},
+  return dumped({{"name", report.name},
+                 {"nodes", analysis.nodes},
                  {"nodes_left", analysis.nodes_left},
                  {"bodies", array_of(analysis.bodies, body_json)},
                  {"mismatches", array_of(analysis.mismatches, near_miss_json)},

@@ -22,7 +22,8 @@ Words BodyTable::encode(const Graph& graph, const BodyEntry& entry) {
   return std::move(encoding.words);
 }
 
-void BodyTable::note_use(std::string_view function, uint32_t number, bool is_new, const std::function<std::string()>& copy) {
+void BodyTable::note_use(std::string_view function, uint32_t number, bool is_new,
+                         const std::function<std::string()>& copy) {
   auto found = functions_.find(function);
   if (found == functions_.end()) found = functions_.emplace(function, Function()).first;
   Function& user = found->second;

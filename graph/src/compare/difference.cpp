@@ -42,8 +42,8 @@ Properties properties(const TensorMeta& meta, const ShapeEnv& shapes) {
   for (size_t d = 0; d < meta.sizes.size(); ++d)
     all.push_back({fmt::format("size {}", d), shapes.to_string(meta.sizes[d]), Property::size});
   for (size_t d = 0; d < meta.sizes.size(); ++d)
-    all.push_back({fmt::format("stride {}", d), shapes.to_string(meta.strides[d]),
-                   Property::strides});
+    all.push_back(
+        {fmt::format("stride {}", d), shapes.to_string(meta.strides[d]), Property::strides});
   all.insert(all.end(),
              {{"offset", shapes.to_string(meta.offset), Property::offset},
               {"requires_grad", python_bool(meta.requires_grad), Property::requires_grad},

@@ -75,7 +75,7 @@ RefusalWords words_for(RefusalReason reason, const Target& target, const Node& n
                                     "end, or use the torch.compile backend."
                                   : "Compile with split=True."};
     case result_aliases_input:
-      return {"gives a view of an input, which a region may not return",
+      return {"gives back an input or a view of one, which a region may not return",
               "If nothing writes to it later, clone that input within the block first."};
     case results_alias:
       return {"gives a result that shares memory with another",

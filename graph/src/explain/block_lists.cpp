@@ -134,7 +134,10 @@ class ListExplainer {
       }
     }
     const std::map<uint32_t, Members> kinds = by_period(without_followers(stage));
-    alternating_ = std::max(alternating_, kinds.size());
+    if (kinds.size() > std::max<size_t>(alternating_.size(), 1)) {
+      alternating_.clear();
+      for (const auto& [variant, kind] : kinds) alternating_.push_back(kind.back().block);
+    }
     for (const auto& [variant, kind] : kinds) explain_kind(kind);
   }
 
@@ -225,7 +228,11 @@ class ListExplainer {
       const bool serves_others = pair.right_computes_for_others();
       std::vector<Cause> causes = serves_others ? pair.causes_beside_those() : pair.own_causes();
       if (causes.empty()) {
-        note(serves_others ? first_of_all_ : other_gradients_, members);
+        if (!serves_others) {
+          note(other_gradients_, members);
+        } else {
+          note(pair.right_computes_only_sizes() ? first_with_sizes_ : first_of_all_, members);
+        }
         continue;
       }
       if (is_data_dependent_in_all(kind, causes.back().left - model.begin)) return;
@@ -243,7 +250,7 @@ class ListExplainer {
     if (!context_.is_guessed || count > 1 || excess >= least_saving_if_all_differ)
       add_accidents(usual, odd, excess);
     std::ranges::sort(others, {}, &Member::place);
-    if (depth == 0) note(other_kinds_, others);
+    if (depth == 0) other_kinds_.insert(other_kinds_.end(), others.begin(), others.end());
     if (depth + 1 < most_kinds && !others.empty()) explain_kind(others, depth + 1);
   }
 
@@ -288,24 +295,37 @@ class ListExplainer {
 
   void describe_design(size_t stages) {
     std::vector<std::string> parts;
-    if (stages > 1) parts.push_back(fmt::format("{} stages of different shapes", stages));
+    if (stages == list_.blocks.size()) {
+      parts.emplace_back("each layer changes the shape");
+    } else if (stages > 1) {
+      parts.push_back(fmt::format("{} stages of different shapes", stages));
+    }
     if (transitions_ > 0) {
       parts.push_back(stages == 1
                           ? "the first layer takes another shape"
                           : fmt::format("{} of them {} with a layer that changes the shape",
                                         transitions_, transitions_ == 1 ? "begins" : "begin"));
     }
-    if (alternating_ > 1)
-      parts.push_back(fmt::format("{} kinds of layer take turns", alternating_));
+    if (!alternating_.empty())
+      parts.push_back(fmt::format("{} kinds of layer take turns", alternating_.size()));
+    // A stage can be too short to show the turns that another has.
+    std::erase_if(other_kinds_, [&](const Member& member) {
+      return std::ranges::any_of(alternating_, [&](const Block* kind) {
+        return member.place < alternating_.size() &&
+               !BlockPair(nodes_, *kind, *member.block).are_of_other_kinds();
+      });
+    });
     const auto add = [&](const std::vector<std::string>& labels, const char* one,
                          const char* many) {
       if (!labels.empty())
         parts.push_back(fmt::format("{} {}", subject_of(labels), labels.size() == 1 ? one : many));
     };
     add(first_of_all_, "also computes what later layers use", "also compute what later layers use");
+    add(first_with_sizes_, "also computes sizes that later layers reuse",
+        "also compute sizes that later layers reuse");
     add(other_gradients_, "differs in whether its input needs a gradient",
         "differ in whether their inputs need a gradient");
-    add(other_kinds_, "is another kind of layer", "are other kinds of layer");
+    add(labels_of(other_kinds_), "is another kind of layer", "are other kinds of layer");
     add(other_sizes_, "has other sizes", "have other sizes");
     if (parts.empty()) return;
     Design design{fmt::format("{}: {}", list_.name, fmt::join(parts, "; "))};
@@ -317,7 +337,7 @@ class ListExplainer {
     design.cost = std::max<int64_t>(std::llround(cost) - list_.blocks.back().length(), 0);
     // A few nodes that only the first layer has are not worth a word.
     const bool is_minor =
-        stages == 1 && alternating_ < 2 && other_kinds_.empty() && other_sizes_.empty();
+        stages == 1 && alternating_.empty() && other_kinds_.empty() && other_sizes_.empty();
     if (!is_minor || (!context_.is_guessed && design.cost >= least_saving_if_all_differ))
       findings_.design = std::move(design);
   }
@@ -328,8 +348,10 @@ class ListExplainer {
   Explanations& out_;
   ListFindings findings_;
   size_t transitions_ = 0;
-  size_t alternating_ = 0;
-  std::vector<std::string> first_of_all_, other_gradients_, other_kinds_, other_sizes_;
+  // A block of each of the kinds that take turns.
+  std::vector<const Block*> alternating_;
+  Members other_kinds_;
+  std::vector<std::string> first_of_all_, first_with_sizes_, other_gradients_, other_sizes_;
 };
 
 }  // namespace

@@ -139,6 +139,12 @@ bool BlockPair::right_computes_for_others() {
   });
 }
 
+bool BlockPair::right_computes_only_sizes() {
+  return std::ranges::none_of(alignment(), [&](const auto& row) {
+    return row.first == no_partner && is_for_others(row.second) && !gives_size(nodes_, row.second);
+  });
+}
+
 std::vector<Cause> BlockPair::causes_beside_those() {
   const Alignment& rows = alignment();
   std::set<uint32_t> feeds_common_node;

@@ -38,6 +38,8 @@ class BlockPair {
   bool are_of_other_kinds();
   /// Whether only the right one has a node that gives a size, or a result that later blocks use.
   bool right_computes_for_others();
+  /// Whether all such nodes give sizes, which an export computes once, where they are first used.
+  bool right_computes_only_sizes();
   /// The first own cause beside such nodes and those that lead to them. Wiring is not compared.
   std::vector<Cause> causes_beside_those();
   std::vector<ComparedLine> lines_around(const Cause& cause);

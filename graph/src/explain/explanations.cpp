@@ -42,8 +42,9 @@ void merge_by_copies(std::vector<NearMiss>& all) {
 void put_into_words(NearMiss& miss) {
   for (Variant& variant : miss.variants) remove_repeats(variant.copies);
   const std::vector<std::string> odd = odd_copies(miss);
-  miss.summary = fmt::format("{} {} from {}", subject_of(odd), odd.size() == 1 ? "differs" : "differ",
-                             subject_of({miss.variants[0].copies[0]}));
+  miss.summary =
+      fmt::format("{} {} from {}", subject_of(odd), odd.size() == 1 ? "differs" : "differ",
+                  subject_of({miss.variants[0].copies[0]}));
 }
 
 std::vector<std::string> log_lines(const Plan& plan) {
@@ -77,7 +78,8 @@ std::vector<std::string> copy_labels(const Graph& graph, const Copies& copies) {
   for (const uint32_t start : copies.starts)
     ++counts[labels.emplace_back(copy_label(graph, start, copies.length))];
   for (size_t copy = 0; copy < labels.size(); ++copy) {
-    if (counts[labels[copy]] > 1) labels[copy] += fmt::format(" from {}", graph.display_name(NodeId{copies.starts[copy]}));
+    if (counts[labels[copy]] > 1)
+      labels[copy] += fmt::format(" from {}", graph.display_name(NodeId{copies.starts[copy]}));
   }
   return labels;
 }
@@ -92,9 +94,10 @@ std::string subject_of(const std::vector<std::string>& labels) {
 std::string summary_line(const Analysis& analysis) {
   size_t calls = 0;
   for (const Body& body : analysis.bodies) calls += body.calls.size();
-  return fmt::format("nodes: {}, left to compile: {}, bodies: {}, calls: {}, mismatches: {}, refusals: {}",
-                     analysis.nodes, analysis.nodes_left, analysis.bodies.size(), calls,
-                     analysis.mismatches.size(), analysis.refusals.size());
+  return fmt::format(
+      "nodes: {}, left to compile: {}, bodies: {}, calls: {}, mismatches: {}, refusals: {}",
+      analysis.nodes, analysis.nodes_left, analysis.bodies.size(), calls,
+      analysis.mismatches.size(), analysis.refusals.size());
 }
 
 void Explanations::enter_graph(bool is_root) {
@@ -107,8 +110,8 @@ std::optional<uint32_t> Explanations::in_root(uint32_t position) const {
 }
 
 NearMiss& Explanations::add_difference(const std::string& cause, const Difference& mismatch,
-                                  std::span<const std::string> left_copies,
-                                  std::span<const std::string> right_copies, uint64_t cost) {
+                                       std::span<const std::string> left_copies,
+                                       std::span<const std::string> right_copies, uint64_t cost) {
   const auto [entry, is_new] = difference_numbers_.try_emplace(cause, differences_.size());
   if (is_new)
     differences_.push_back(
@@ -126,7 +129,8 @@ NearMiss& Explanations::add_difference(const std::string& cause, const Differenc
   add_variant(mismatch.left.value, left_copies);
   // Two objects can print alike, and are two variants all the same.
   const bool prints_alike = mismatch.right.value == miss.variants[0].value;
-  add_variant(prints_alike ? "another " + mismatch.right.value : mismatch.right.value, right_copies);
+  add_variant(prints_alike ? "another " + mismatch.right.value : mismatch.right.value,
+              right_copies);
   miss.mismatch.right.value = miss.variants[1].value;
   return miss;
 }
@@ -143,8 +147,14 @@ size_t Explanations::add_refusal(const NodeSequence& nodes, const Target& target
   const auto [entry, is_new] = refusal_numbers_.try_emplace(cause, refusals_.size());
   if (is_new) {
     const RefusalWords words = words_for(reason, target, nodes.graph.node(node));
-    refusals_.push_back({reason, where, {}, false, 0, where.value + ' ' + words.problem,
-                         words.advice, in_root(index(node))});
+    refusals_.push_back({reason,
+                         where,
+                         {},
+                         false,
+                         0,
+                         where.value + ' ' + words.problem,
+                         words.advice,
+                         in_root(index(node))});
   }
   return entry->second;
 }

@@ -103,8 +103,8 @@ class LayerFinder {
         } else if (open != nullptr && member == open->label) {
           open->end = at + 1;
         } else {
-          open = &lists[without_numbers(member)].emplace_back(
-              Block{at, at + 1, std::string(member)});
+          open =
+              &lists[without_numbers(member)].emplace_back(Block{at, at + 1, std::string(member)});
         }
       }
     }

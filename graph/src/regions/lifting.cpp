@@ -46,7 +46,8 @@ bool has_liftable_number(const Context& context, const KnownGraph& known, const 
 std::vector<bool> find_liftable(const Context& context, const KnownGraph& known) {
   std::vector<bool> found;
   found.reserve(known.graph.nodes().size());
-  for (const Node& node : known.graph.nodes()) found.push_back(has_liftable_number(context, known, node));
+  for (const Node& node : known.graph.nodes())
+    found.push_back(has_liftable_number(context, known, node));
   return found;
 }
 

@@ -12,7 +12,9 @@ namespace refold {
 namespace detail {
 
 Applied apply(const Program& program, const Plan& plan) {
-  Applied applied{{program, {.mismatches = plan.mismatches, .refusals = plan.refusals, .designs = plan.designs}}};
+  Applied applied{
+      {program,
+       {.mismatches = plan.mismatches, .refusals = plan.refusals, .designs = plan.designs}}};
   Program& folded = applied.program;
   std::vector<std::optional<GraphId>> graphs(plan.graphs.size());
   std::set<GraphId> marked;

@@ -106,7 +106,7 @@ def _compile_graph(
             unless_it_fails("compiling the graph"),
             _private.own_tracing_context(fakes.mode),
         ):
-            return rest(flat.module, flat.examples)
+            return rest.compile_whole(flat.module, flat.examples)
     except Failed as reason:
         raise inner.error or CannotFollow(f"refold cannot use its trace: {reason}") from None
 

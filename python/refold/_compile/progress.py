@@ -10,6 +10,8 @@ from refold import _core, _recording
 
 _QUIET_SECONDS = 2.0
 _DOING = {"trace": "tracing", "graph": "tracing", "plan": "finding repeats", "compile": "compiling"}
+# Reports name phases alike on every route. The compiler's own time is taken out of the last.
+_REPORTED = {"trace": "tracing", "graph": "tracing", "plan": "planning", "compile": "building"}
 
 
 class Progress:
@@ -20,7 +22,7 @@ class Progress:
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         self.step = _DOING[name]
-        with contextlib.closing(_core.Phase(name)), _recording.phase(name):
+        with contextlib.closing(_core.Phase(name)), _recording.phase(_REPORTED[name]):
             yield
 
     @contextlib.contextmanager
