@@ -220,6 +220,26 @@ def test_a_branch_on_data_is_not_frozen():
         export(Around(lambda m, x: x + 1 if x.sum() > 0 else x), rows())
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, index: torch.tensor(data=[index]),
+        lambda x, index: torch.asarray([index]),
+        lambda x, index: torch.Tensor([index]),
+        lambda x, index: torch.LongTensor([index]),
+        lambda x, index: x.new([index]),
+        lambda x, index: x[:, [index]],
+        lambda x, index: x[[index] * 32],
+        lambda x, index: x.__setitem__((..., [index]), 0),
+    ],
+)
+def test_a_buffer_inside_a_list_of_numbers_is_not_frozen(read):
+    module = Around(lambda m, x: (x, read(x, m.index)))
+    module.register_buffer("index", torch.tensor(1))
+    with pytest.raises(refold.TraceError, match="a tensor inside the data"):
+        export(module, rows())
+
+
 def test_a_wrong_call_raises_the_error_of_pytorch():
     with pytest.raises(RuntimeError, match="same reduction dim") as raised:
         refold.export(Around(lambda m, x: x @ x), (rows(),))

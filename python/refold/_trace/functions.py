@@ -1,6 +1,6 @@
 """The functions and operators of PyTorch that cannot simply be run and recorded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,7 @@ _NEED_DATA = (
     Tensor.map_,
     Tensor.share_memory_,
 )
+_TO_NUMBER = (Tensor.__bool__, Tensor.__index__, Tensor.__int__, Tensor.__float__)
 _NEED_AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _CHANGE_THE_OBJECT = (
     Tensor.grad.__set__,
@@ -105,20 +106,30 @@ def _settle_slice(tensor: Tensor, dim: int = 0, *bounds: Any) -> None:
             guard_or_false(index <= size if guard_or_false(index >= 0) else index >= -size)
 
 
+def _refuse_tensors_in(session: "Session", lists: Iterable[Any], function: Any) -> None:
+    """PyTorch would read their values behind the tracer's back."""
+    lists = [it for it in lists if isinstance(it, list | tuple)]
+    if lists and any(isinstance(leaf, Tensor) for leaf in _private.pytree.tree_leaves(lists)):
+        session.cannot_follow(f"a tensor inside the data of {function.__name__}")
+
+
+def _index_items(index: Any) -> Any:
+    """PyTorch takes a short list with a tensor in it for a tuple."""
+    is_tuple = isinstance(index, tuple) or (isinstance(index, list) and len(index) < 32)
+    return index if is_tuple else (index,)
+
+
 def _make_tensor(session: "Session", function: Any, args: tuple, kwargs: dict) -> Any:
     """A literal with symbolic sizes in it is built from them, and not from their examples."""
+    _refuse_tensors_in(session, (*args, *kwargs.values()), function)
     if function is Tensor.new_tensor:
         like, *data = args
         options = {"dtype": like.dtype, "device": like.device, **kwargs}
     else:
         data, options = list(args), kwargs
-    if len(data) == 1 and not isinstance(data[0], Tensor):
-        leaves = _private.pytree.tree_leaves(data[0])
-        if any(isinstance(leaf, Tensor) for leaf in leaves):
-            # PyTorch would read their values behind the tracer's back.
-            session.cannot_follow(f"a tensor inside the data of {function.__name__}")
-        if any(isinstance(leaf, _SYMBOLIC) for leaf in leaves):
-            return _private.tensor_of_scalars(data[0], **options)
+    leaves = _private.pytree.tree_leaves(data[0]) if len(data) == 1 else ()
+    if any(isinstance(leaf, _SYMBOLIC) for leaf in leaves):
+        return _private.tensor_of_scalars(data[0], **options)
     return function(*args, **kwargs)
 
 
@@ -146,7 +157,22 @@ def function_handlers(session: "Session") -> dict[Any, Handler]:
             session.refuse_state(name, session.recorder.source(), "is given other data")
         session.cannot_follow("an assignment to a tensor's data")
 
+    def from_data(function: Any, args: tuple, kwargs: dict) -> Any:
+        _refuse_tensors_in(session, (*args, *kwargs.values()), function)
+        return function(*args, **kwargs)
+
+    def to_number(function: Any, args: tuple, _kwargs: dict) -> Any:
+        # Only this shows a class such as `torch.LongTensor` at work on its data.
+        if _private.excluded_keys().has(_private.DispatchKey.Python):
+            session.cannot_follow("a tensor inside the data of a new tensor")
+        return function(*args)
+
+    def assign(function: Any, args: tuple, _kwargs: dict) -> Any:
+        _refuse_tensors_in(session, _index_items(args[1]), function)
+        return function(*args)
+
     def index(function: Any, args: tuple, _kwargs: dict) -> Any:
+        _refuse_tensors_in(session, _index_items(args[1]), function)
         # Under vmap, a tensor of rank 0 may be a whole batch of indices.
         leaves = _private.pytree.tree_leaves(args[1]) if session.batching.levels else ()
         if not any(id(it) in session.batching.shadows and it.dim() == 0 for it in leaves):
@@ -161,6 +187,7 @@ def function_handlers(session: "Session") -> dict[Any, Handler]:
     reading = session.constants.reading
     return {
         Tensor.__getitem__: index,
+        Tensor.__setitem__: assign,
         Tensor.data.__get__: lambda _, args, kwargs: args[0].detach(),
         Tensor.data.__set__: set_data,
         Tensor.__deepcopy__: lambda _, args, kwargs: args[0].detach().clone(),
@@ -172,6 +199,8 @@ def function_handlers(session: "Session") -> dict[Any, Handler]:
         **dict.fromkeys(
             (torch.tensor, torch.as_tensor, Tensor.new_tensor), partial(_make_tensor, session)
         ),
+        **dict.fromkeys((torch.asarray, Tensor.new), from_data),
+        **dict.fromkeys(_TO_NUMBER, to_number),
         **dict.fromkeys((*_NEED_DATA, *_NEED_AUTOGRAD), refuse),
         **dict.fromkeys(_CHANGE_THE_OBJECT, on_traced_only),
         _private.set_grad_enabled: session.scopes.set_grad_enabled,
