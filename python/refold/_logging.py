@@ -36,7 +36,7 @@ def _torch_wants_channel() -> bool:
     if "torch" in sys.modules:
         from refold import _private
 
-        consequence = "torch._logging.set_logs does not reach refold"
+        consequence = "PyTorch's set_logs does not reach refold"
         if _moved.or_else(lambda: _private.is_logged(_CHANNEL), lambda: False, consequence):
             return True
     return _CHANNEL in (name.strip(" +") for name in os.environ.get("TORCH_LOGS", "").split(","))

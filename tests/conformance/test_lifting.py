@@ -67,8 +67,11 @@ def test_inductor_computes_with_a_lifted_number_as_with_a_constant():
     torch.manual_seed(0)
     xs = [(torch.randn(300) * 5).to(dtype) for dtype in DTYPES[:4]]
 
+    pairs = [(op, at) for op in OPERATORS for at, x in enumerate(xs) if allows(op, x.dtype, 1)]
+    assert len(pairs) == 12
+
     def apply_all(xs, other):
-        return [operator(x, other) for operator in OPERATORS for x in xs]
+        return [operator(xs[at], other) for operator, at in pairs]
 
     with_operand = torch.compile(apply_all)
     # The second is too large for float16, so it must not be rounded to the tensor's dtype first.

@@ -76,7 +76,8 @@ class MathAttention(nn.TransformerEncoderLayer):
 
 def test_attention_kernel_chosen_in_each_block():
     def scenario(compile):
-        model = nn.Sequential(*(MathAttention(8, 1, 12) for _ in range(4)))
+        # After the projection, the input of each block needs a gradient.
+        model = nn.Sequential(nn.Linear(8, 8), *(MathAttention(8, 1, 12) for _ in range(4)))
         return train(model, compile(lambda x: [model(x)]), [{"x": torch.randn(3, 5, 8)}] * 2)
 
     check(scenario, at_most=0.4)

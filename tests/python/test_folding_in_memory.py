@@ -114,7 +114,7 @@ def test_annotations_keep_copies_apart_and_stay(key):
     }
     assert "annotation" in refold.analyze(program).mismatches[0].path
     graphs = [m.graph for m in refold.fold(program).graph_module.modules()]
-    noted = [node for graph in graphs for node in graph.nodes if node.meta.get(key)]
+    noted = [node for graph in graphs for node in graph.nodes if "stage" in node.meta.get(key, ())]
     assert [(node.target, node.graph) for node in noted] == [
         (torch.ops.aten.sin.default, graphs[0])
     ]
@@ -160,7 +160,7 @@ def test_numbers_are_lifted_only_when_asked(tmp_path):
     program = export(Applies(model), (X,))
     torch.export.save(program, tmp_path / "model.pt2")
     for source in (program, tmp_path / "model.pt2"):
-        assert refold.analyze(source).mismatches
+        assert [body.nodes for body in refold.analyze(source).bodies] == [5]
         assert [(b.nodes, b.calls) for b in refold.analyze(source, lift_numbers=True).bodies] == [
             (6, 5)
         ]

@@ -123,6 +123,34 @@ def test_invoke_subgraph_returns_no_offset(view):
         assert set(offsets(module)) == {0}
 
 
+class Identities(torch.nn.Module):
+    """What repeats ends with results that Inductor reduces to another, or to an operand."""
+
+    def forward(self, x, *weights):
+        kept = []
+        for weight, own in zip(weights, (torch.sin, torch.cos, torch.tanh), strict=True):
+            y = x @ weight @ weight @ weight @ weight @ weight @ weight
+            twins = [y * 1, (torch.zeros_like(y).neg() + y).view(-1), x / 1.0]
+            first = own(y) @ weight
+            kept += [own(twins[0]) @ first.t(), own(twins[1]), own(twins[2]) @ first.t(), x.exp()]
+            x = own(first)
+        return kept
+
+
+@pytest.mark.parametrize("route", ["one graph", "export"])
+def test_a_result_that_inductor_reduces_to_another_is_not_written_over(route):
+    model, inputs = Identities(), (X, *(torch.randn(8, 8) / 3 for _ in range(3)))
+    with refold.record() as reports, torch.no_grad():
+        if route == "export":
+            folded = refold.fold(torch.export.export(model, inputs), min_nodes=4)
+            compiled = torch._inductor.compile(folded.graph_module, list(inputs))
+        else:
+            compiled = torch.compile(model, backend=refold.backend(min_nodes=4, split=False))
+        got = compiled(X.clone(), *inputs[1:])
+    torch.testing.assert_close(list(got), model(*inputs), rtol=1e-4, atol=1e-4)
+    assert reports[0].bodies
+
+
 @pytest.mark.parametrize(
     ("setting", "trains", "reason"),
     [

@@ -1,6 +1,6 @@
 #include "regions/lifting.h"
 
-#include <array>
+#include <algorithm>
 
 #include "refold/graph/lifting.h"
 
@@ -22,11 +22,13 @@ Operand number_operand(const NodeSequence& nodes, uint32_t position) {
 
 // Beside an integer tensor, or one of rank 0, the float64 would decide the result's dtype.
 bool can_lift_number(std::string_view op, const TensorMeta& self) {
-  constexpr std::array<std::string_view, 4> operators = {"aten.add.Tensor", "aten.sub.Tensor",
-                                                         "aten.mul.Tensor", "aten.div.Tensor"};
-  return !self.sizes.empty() && self.layout == Layout::strided && self.dtype >= DType::float16 &&
-         self.dtype <= DType::float64 && self.device.kind <= DeviceKind::meta &&
-         std::ranges::count(operators, op) > 0;
+  const bool scales = op == "aten.mul.Tensor" || op == "aten.div.Tensor";
+  const bool shifts = op == "aten.add.Tensor" || op == "aten.sub.Tensor";
+  // Inductor rounds a constant to 16 bits before it adds it, and an operand it does not.
+  const DType narrowest = scales ? DType::float16 : DType::float32;
+  return (scales || shifts) && !self.sizes.empty() && self.layout == Layout::strided &&
+         self.dtype >= narrowest && self.dtype <= DType::float64 &&
+         self.device.kind <= DeviceKind::meta;
 }
 
 bool has_liftable_number(const Context& context, const KnownGraph& known, const Node& node) {

@@ -4,6 +4,8 @@
 
 #include <set>
 
+#include "regions/identities.h"
+
 namespace refold::detail {
 namespace {
 
@@ -129,11 +131,14 @@ class Inspection {
     std::set<uint32_t> returned;
     for (const ValueId output : outputs) {
       const uint32_t producer = nodes_.defined_by(output) - 1;
+      const uint32_t storage = target_.may_lose_identities
+                                   ? storage_without_identities(nodes_, output, begin_)
+                                   : nodes_.storage(output);
       if (!is_plain_tensor(output)) {
         object(producer, RefusalReason::unsupported_value);
-      } else if (is_from_outside(nodes_.storage(output))) {
+      } else if (is_from_outside(storage)) {
         object(producer, RefusalReason::result_aliases_input);
-      } else if (!returned.insert(nodes_.storage(output)).second) {
+      } else if (!returned.insert(storage).second) {
         object(producer, RefusalReason::results_alias);
       } else if (nodes_.is_changed_before(output, end_)) {
         object(nodes_.changed_at[index(output)], RefusalReason::changes_metadata);

@@ -15,6 +15,8 @@ Target Target::exported() {
   return {.has_ambient_state = true,
           // Inductor reads such a result from the start of its storage.
           .returns_offsets = false,
+          // Inductor would write over the operand when it reuses the result's buffer.
+          .may_lose_identities = true,
           // Decomposing gives these a token, which cannot be loaded from inside a body.
           .holds_ordered_effects = false,
           // Decomposing fails on a body with two parents.

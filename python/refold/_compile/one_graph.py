@@ -10,6 +10,14 @@ from refold._compile.inner import Inner
 from refold._fx import one_graph
 from refold._fx.describe import Description
 
+# A compiled body can return an operand, or one buffer twice: a result that is also saved for the
+# backward pass, or `x` and `x * 1`. Inductor takes each for new memory that it may write over.
+_SEPARATE_BUFFERS = {
+    "allow_buffer_reuse": False,
+    "inplace_buffers": False,
+    "joint_graph_constant_folding": False,
+}
+
 
 def _identifier() -> str:
     """Unique within one tracing context, and the same in each process for PyTorch's disk caches."""
@@ -27,15 +35,12 @@ _outside_dynamo = itertools.count()
 
 @contextlib.contextmanager
 def _safe_gradients() -> Iterator[None]:
-    """Inductor's gradients through `invoke_subgraph` are wrong with reused or donated buffers.
+    """Inductor's gradients through `invoke_subgraph` are wrong with donated buffers.
 
     The backward pass is compiled at once, so that these settings need not outlast the compile.
     """
-    with (
-        _private.inductor_config.patch(allow_buffer_reuse=False),
-        _private.autograd_config.patch(
-            donated_buffer=False, force_non_lazy_backward_lowering=True, enable_autograd_cache=False
-        ),
+    with _private.autograd_config.patch(
+        donated_buffer=False, force_non_lazy_backward_lowering=True, enable_autograd_cache=False
     ):
         yield
     # PyTorch takes a list that was never made for one with donated buffers, and would refuse
@@ -50,7 +55,8 @@ def compile_one_graph(
 ) -> Any:
     with _recording.phase("building"):
         module = one_graph.apply(described, plan, _identifier, for_compiler=True)
-    if not trains:
-        return inner.compile_whole(module, inputs)
-    with _safe_gradients():
-        return inner.compile_whole(module, inputs, allow_buffer_reuse=False)
+    with (
+        _private.inductor_config.patch(_SEPARATE_BUFFERS),
+        _safe_gradients() if trains else contextlib.nullcontext(),
+    ):
+        return inner.compile_whole(module, inputs, **_SEPARATE_BUFFERS)

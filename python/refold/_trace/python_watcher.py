@@ -129,7 +129,8 @@ class PythonWatcher:
         name, session = function.__name__, self._session
         if type(function.__self__) is torch.Generator and name.endswith(("seed", "set_state")):
             session.note_failure("code that seeds the random generator")
-        is_setter = "set_" in name and function.__module__ in ("torch", "torch._C")
+        homes = ("torch", _private.set_grad_enabled.__module__)
+        is_setter = "set_" in name and function.__module__ in homes
         if is_setter and ambient.kernel_flags() != self._flags:
             session.note_failure(f"a change to PyTorch's global flags by {name}")
 

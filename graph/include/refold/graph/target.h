@@ -44,6 +44,8 @@ struct Target {
   bool has_ambient_state = false;
 
   bool returns_offsets = true;
+  /// Its compiler may remove `x * 1` from a body, and still take the result for new memory.
+  bool may_lose_identities = false;
   /// Whether a body may hold an operator that checks or prints.
   bool holds_ordered_effects = true;
   bool holds_draws = true;
