@@ -59,9 +59,9 @@ TEST(Causes, TwoConstantsInOneLayerAreOneEntry) {
 }
 
 TEST(Causes, AlternatingLayersAreByDesignAndAnOddOneAmongThemIsNot) {
-  std::vector<std::string> middles;
-  for (int at = 0; at < 12; ++at)
-    middles.push_back(fmt::format("m$ = aten.clamp(d$, min={})", at % 2));
+  std::vector<std::string> middles(12);
+  for (size_t at = 0; at < middles.size(); ++at)
+    middles[at] = fmt::format("m$ = aten.clamp(d$, min={})", at % 2);
   const Analysis even = analyze(TextProgram(named_layers(middles)).program);
   EXPECT_THAT(even.mismatches, IsEmpty());
   EXPECT_EQ(even.designs.at(0).summary, "h.*: 2 kinds of layer take turns");

@@ -44,8 +44,8 @@ class Pages(CommandTest):
 
     def test_names_are_only_displayed(self):
         name = "</script><img src=x onerror=alert(1)>"
-        page = self.page_of(json.dumps(demo_program()).replace("layers.3", name))
-        for shown in (f"{name} differs", "134 nodes", "0.25", "export_demo.py:39", "aten.linear"):
+        page = self.page_of(json.dumps(demo_program()).replace("layers.", f"{name}."))
+        for shown in (f"{name}.3 differs", "134 nodes", "0.25", "export_demo.py:39", "aten.linear"):
             self.assertIn(shown, page.text)
         self.assertFalse({"script", "img", "link"} & set(page.tags))
 

@@ -85,7 +85,7 @@ std::vector<std::string> copy_labels(const Graph& graph, const Copies& copies) {
 }
 
 std::string subject_of(const std::vector<std::string>& labels) {
-  const std::string text = brief_labels(labels);
+  std::string text = brief_labels(labels);
   // The children of a Sequential have only numbers.
   if (text.empty() || text[0] < '0' || text[0] > '9') return text;
   return (labels.size() == 1 ? "module " : "modules ") + text;

@@ -162,10 +162,10 @@ class GraphExplainer {
     Refusal& refusal = out_.refusal(number);
     refusal.shrunk = refusal.shrunk || std::llround(cost_of(kept.repeat)) <
                                            std::ssize(kept.repeat.starts) * kept.repeat.length;
-    std::vector<std::string> labels = copy_labels(nodes_.graph, kept.repeat);
+    const std::vector<std::string> labels = copy_labels(nodes_.graph, kept.repeat);
     for (size_t copy = 0; copy < labels.size(); ++copy) {
       const Block* block = homes_[kept.repeat.starts[copy] + kept.offset].block;
-      refusal.copies.push_back(block != nullptr ? block->label : std::move(labels[copy]));
+      refusal.copies.push_back(block != nullptr ? block->label : labels[copy]);
     }
     return number;
   }

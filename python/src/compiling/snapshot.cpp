@@ -52,7 +52,8 @@ class Snapshot {
     size_t at = 0;
     for (const auto& [object, end] : containers_) {
       const auto is_same = [&, end = end](PyObject* part) {
-        return at < end && parts_[at++] == part;
+        if (at == end) return false;
+        return parts_[at++] == part;
       };
       if (!for_each_part(object, is_same) || at != end) return false;
     }
