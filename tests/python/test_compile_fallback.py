@@ -1,11 +1,13 @@
 """What a trace cannot stand for goes to `torch.compile`, and happens exactly as in eager."""
 
+import dataclasses
 import functools
 import itertools
 import random
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from compiling import Layer, Model, agree, compiles, with_middle
@@ -168,6 +170,48 @@ def counts_with_an_iterator():
     return lambda x: x * next(numbers)
 
 
+def counts_in_slots():
+    box = dataclasses.make_dataclass("Box", ["calls"], slots=True, namespace={})(0)
+    type(box).__module__ = __name__
+
+    def function(x):
+        box.calls += 1
+        return x * box.calls
+
+    return function
+
+
+def counts_deep_in_a_package():
+    package = types.ModuleType("package")
+    package.utils = types.ModuleType("utils")
+    package.utils.box = types.SimpleNamespace(calls=0)
+
+    def function(x):
+        package.utils.box.calls += 1
+        return x * package.utils.box.calls
+
+    return function
+
+
+def counts_in_a_default():
+    return lambda x, seen=[]: seen.append(1) or x * len(seen)
+
+
+def counts_under_the_name_of_a_builtin():
+    names = {"iter": 0}
+    exec("def function(x):\n global iter\n iter += 1\n return x * iter", names)
+    return names["function"]
+
+
+def counts_through_the_memory_of_an_array():
+    total = np.zeros(2, np.float32)
+    return lambda x: torch.from_numpy(total).add_(x) * 1
+
+
+def adds_to_new_memory():
+    return lambda x: torch.frombuffer(bytearray(8), dtype=torch.float32).add_(x) * 2
+
+
 def draws_in_python():
     random.seed(0)
     return lambda x: x * random.random()
@@ -182,6 +226,12 @@ def draws_in_python():
         counts_in_an_object,
         counts_in_a_class,
         counts_with_an_iterator,
+        counts_in_slots,
+        counts_deep_in_a_package,
+        counts_in_a_default,
+        counts_under_the_name_of_a_builtin,
+        counts_through_the_memory_of_an_array,
+        adds_to_new_memory,
         draws_in_python,
     ],
 )
@@ -191,6 +241,29 @@ def test_python_state_changes_once_for_each_call(make):
     compiled = refold.compile(make(), inner="eager")
     with pytest.warns(UserWarning, match="refold cannot trace"):
         assert_close([compiled(x) for _ in range(3)], want)
+
+
+@pytest.mark.parametrize("recursive", [True, False])
+def test_a_disabled_function_runs_at_each_call(recursive):
+    config, x = types.SimpleNamespace(scale=1.0), torch.ones(2)
+    scaled = torch.compiler.disable(lambda x: x * config.scale, recursive)
+    compiled = refold.compile(lambda x: scaled(x + 1), inner="eager")
+    with pytest.warns(UserWarning, match="torch.compiler.disable"):
+        compiled(x)
+    config.scale = 3.0
+    assert_close(compiled(x), x * 6)
+
+
+def test_the_text_and_the_attributes_of_a_result_are_real():
+    def tagged(x):
+        result = x + 1
+        result.extra = x.sum()
+        return result
+
+    with pytest.warns(UserWarning, match="the attribute extra"):
+        assert refold.compile(tagged, inner="eager")(torch.ones(2)).extra == 2
+    with pytest.warns(UserWarning, match="the text of a tensor"):
+        assert refold.compile(lambda x: f"{x.sum():.1f}", inner="eager")(torch.ones(2)) == "2.0"
 
 
 class Tagged(torch.Tensor):

@@ -1,8 +1,11 @@
 """`refold.compile` never runs stale code."""
 
+import collections
 import contextlib
 import copy
+import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -208,3 +211,76 @@ def test_lazy_modules_get_their_weights_from_an_eager_call():
     with compiles() as records:
         assert_close([compiled(x), compiled(x)], [model(x)] * 2)
     assert len(records) == 1
+
+
+def by_class(x, n):
+    match n:
+        case int():
+            return x * n
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x * {"2": 5, "3": 7}.get(str(n), 1),
+        lambda x, n: x * {"rows 2": 5, "rows 3": 7}.get(f"rows {x.shape[0]}", 1),
+        lambda x, n: x * n if type(n) is int and type(x) is torch.Tensor else x,
+        lambda x, n: x * n if type(int) is type and isinstance(int, type) else x,
+        lambda x, n: x * n if isinstance(x.sum().item(), int) else x,
+        lambda x, n: x * math.pow(n, 2),
+        by_class,
+    ],
+)
+def test_a_number_that_turns_dynamic_still_looks_like_one(function):
+    compiled = refold.compile(function, inner="eager", fullgraph=True)
+    for n in (2, 3, 4):
+        assert_close(compiled(torch.arange(n), n), function(torch.arange(n), n))
+    assert not {"type", "isinstance"} & globals().keys()
+
+
+class Keeper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(2))
+        self.weight.gain = 1
+        self.recent, self.order = collections.deque([1]), collections.OrderedDict(a=1, b=2)
+        vars(self)["owner"] = weakref.proxy(self)
+
+    def forward(self, x):
+        first = next(iter(self.order.values()))
+        return x * self.weight.gain * sum(self.recent) * first * getattr(x, "_scale", 1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, x: model.recent.append(2),
+        lambda model, x: model.order.move_to_end("a"),
+        lambda model, x: setattr(model.weight, "gain", 3),
+        lambda model, x: setattr(x, "_scale", 3),
+    ],
+)
+def test_less_usual_places_are_guarded(change):
+    model, x = Keeper(), torch.ones(2)
+    compiled = refold.compile(model, inner="eager", fullgraph=True)
+    before = compiled(x)
+    change(model, x)
+    assert_close(compiled(x), model(x))
+    assert not torch.equal(compiled(x), before)
+
+
+def test_copies_and_slices_of_a_compiled_module_are_their_own():
+    registered = []
+
+    class Net(nn.Sequential):
+        def __init_subclass__(cls):
+            registered.append(cls)
+
+    compiled = refold.compile(Net(nn.Tanh(), nn.ReLU(), nn.Sigmoid()), inner="eager")
+    assert len(copy.deepcopy(compiled[:-1])) == 2
+    assert not copy.copy(compiled).eval().training and compiled.training
+    compiled.forward(torch.ones(2))
+    Net.forward = lambda self, x: -x
+    assert_close(compiled.forward(torch.ones(2)), -torch.ones(2))
+    assert registered == []

@@ -41,10 +41,10 @@ def test_nothing_of_the_users_changes(ending):
             raise KeyError("the model's own")
         return torch.func.jvp(torch.sin, (y,), (y,))[1] if ending == "falls back" else y
 
-    module, x = Around(body, seen=[], flag=False, table=torch.ones(3)), rows()
+    module, x = Around(body, seen=[], flag=False, table=torch.ones(3)).eval(), rows()
     before = snapshot(module)
     expected = {
-        "returns": contextlib.nullcontext(),
+        "returns": pytest.warns(UserWarning, match="random generator"),
         "raises": pytest.raises(KeyError, match="the model's own"),
         "falls back": pytest.warns(UserWarning),
     }
@@ -71,6 +71,11 @@ def counter(m, x):
 def late_switch(m, x):
     m.state += 1
     return x if m.state < 100 else -x
+
+
+def late_switch_in_a_table(m, x):
+    m.state["calls"] += 1
+    return x if m.state["calls"] < 100 else -x
 
 
 def last_input(m, x):
@@ -112,6 +117,8 @@ def read_then_written(m, x):
     [
         (counter, 0, "state"),
         (late_switch, 0, "state"),
+        (late_switch_in_a_table, {"calls": 0}, "state"),
+        (lambda m, x: x if random.random() < 1e-9 else -x, None, ".*random generator"),
         (last_input, None, "state"),
         (running_sum, torch.zeros(4, 3), "state"),
         (growing_list, [], "state"),
@@ -125,6 +132,18 @@ def read_then_written(m, x):
 def test_state_that_cannot_be_reproduced_is_refused(body, state, name):
     with pytest.raises(refold.TraceError, match=rf"^{name} .* at \w+\.py:\d+"):
         refold.export(Around(body, state=state), (rows(),))
+
+
+def test_a_draw_that_seems_unused_in_evaluation_gets_a_warning():
+    with pytest.warns(UserWarning, match="random generator change in each call"):
+        export(Around(lambda m, x: -x if random.random() < 1 and m.training else x).eval(), rows())
+
+
+def test_an_assignment_to_one_name_of_a_shared_buffer_is_refused():
+    module = Around(lambda m, x: setattr(m, "total", m.total + x[0]) or m.total - m.start)
+    module.register_buffer("start", module.total)
+    with pytest.raises(refold.TraceError, match="total is assigned.* one tensor with start"):
+        export(module, rows())
 
 
 def test_a_counter_in_a_closure_is_refused():

@@ -24,6 +24,11 @@ def why_not_plain(tensor: torch.Tensor) -> str:
     return tensors.why_not_plain(tensor)
 
 
+def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Without the marks that PyTorch's compiler leaves."""
+    return {k: v for k, v in vars(tensor).items() if "dynamo" not in k and k != "_specialize_on"}
+
+
 def tensor_row(name: str, tensor: torch.Tensor, dynamic: int | None) -> tuple:
     meta = tensors.meta_of(tensor)
     return name, meta, _private.storage_id(tensor), tensor.is_inference(), dynamic
@@ -107,8 +112,11 @@ class Arguments:
         if vars(tensor):
             for marked in _private.marked_dynamic(tensor):
                 dynamic |= sum(1 << dimension for dimension in marked)
-            if own := [key for key in vars(tensor) if not key.startswith("_")]:
-                self.obstacle = f"the argument {name}, a tensor with the attribute {own[0]}"
+            for key, value in own_attributes(tensor).items():
+                if type(value) in PLAIN and key.startswith("_"):
+                    self._facts.append((name, key, repr(value)))
+                else:
+                    self.obstacle = f"the argument {name}, a tensor with the attribute {key}"
         self.values.append(tensor)
         self.rows.append(tensor_row(name, tensor, dynamic))
 

@@ -15,7 +15,7 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from refold import _collector, _core, _private
-from refold._compile.arguments import Arguments
+from refold._compile.arguments import Arguments, own_attributes
 from refold._compile.model import ModelView
 from refold._trace import declarations, tensors
 from refold._trace.containers import is_same
@@ -60,7 +60,7 @@ class _Capture:
         self._call = call
         given = (*call.weights, *call.arguments.values)
         trains = any(type(it) is not int and it.requires_grad for it in given)
-        self.session = StrictSession(call.target, call.view.modules, trains, bool(call.symbols))
+        self.session = StrictSession(call.target, call.view.modules, trains)
         self._operands: dict[str, int] = {}
 
     def _add_inputs(self) -> list[Any]:
@@ -89,6 +89,7 @@ class _Capture:
                 stand_ins[id(value)] = inputs.add_tensor(
                     name, None, meta, _private.storage_id(value)
                 )
+                vars(stand_ins[id(value)]).update(own_attributes(value))
                 self.session.argument_ids.add(id(stand_ins[id(value)]))
                 self._operands[name] = count + at
             traced.append(stand_ins[id(value)])
@@ -97,11 +98,14 @@ class _Capture:
     def _run(self, results: Results, args: tuple, kwargs: dict) -> Maker:
         session, scope = self.session, self.session.scopes.current
         leaves, structure = _private.pytree.tree_flatten((args, kwargs))
+        given = [(it, dict(vars(it))) for it in leaves if type(it) is tensors.TracedTensor]
         with session.python.watching():
             result = self._call.target(*args, **kwargs)
         now, structure_now = _private.pytree.tree_flatten((args, kwargs))
         if structure_now != structure or any(map(operator.is_not, now, leaves)):
             session.cannot_follow("a change to a container among the arguments")
+        if not all(is_same(vars(tensor), attributes) for tensor, attributes in given):
+            session.cannot_follow("a change to an attribute of an argument")
         if session.scopes.current != scope:
             session.cannot_follow("a change to grad mode or autocast that outlasts the call")
         return results.maker(result)
@@ -136,6 +140,9 @@ class _Capture:
             session.cannot_follow(f"a change to Python state: {changed[0]} is changed")
         if session.reseeding:
             session.cannot_follow(f"code that seeds the random generator ({session.reseeding[0]})")
+        if session.has_symbols and session.python.matches_numbers:
+            session.cannot_follow("a match on the class of a number that may be symbolic")
+        session.constants.require_unchanged()
         by_storage = self._check_autograd()
         program = session.run(lambda: session.recorder.finish(results.outputs))
         self._check_writes(program, by_storage)

@@ -192,8 +192,9 @@ class Compiled:
                 view.add_root(module, name)
             restarts.append(f"it runs {unknown.args[0][1]}, a module from outside")
         else:
-            # What a second trace finds again is no outer tensor, but was made by the call.
-            if not captured.found or _OUTER_TENSORS in restarts:
+            if captured.found and _OUTER_TENSORS in restarts:
+                raise CannotFollow("refold cannot trace a tensor that is made without an operator")
+            if not captured.found:
                 inner = ReportingInner(options.inner, options.for_inner(), progress)
                 made = make_artifact(
                     self._name, request, call, captured, inner, options.repeats_only, progress

@@ -3,6 +3,7 @@
 Each call asks whether any container has changed. Only then are the facts read again.
 """
 
+import collections
 import gc
 import types
 import weakref
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from refold import _core, _private
-from refold._compile.arguments import tensor_row, why_not_plain
+from refold._compile.arguments import own_attributes, tensor_row, why_not_plain
 from refold._compile.facts import PLAIN, Fact, Interned, Same
 
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -80,16 +81,21 @@ class _Reading:
     def _token(self, value: Any, name: str) -> Any:
         if type(value) in PLAIN:
             return repr(value)
+        if type(value) in weakref.ProxyTypes:
+            return Same(value)
         if isinstance(value, torch.Tensor):
             if id(value) not in self.weight_names:
                 self.weight_names[id(value)] = name
                 self.weights.append(value)
+                self.watched.append(vars(value))
+                for key, item in own_attributes(value).items():
+                    self.facts.append((name, key, self._token(item, f"{name}.{key}")))
             return f"the tensor {self.weight_names[id(value)]}"
         if isinstance(value, nn.Module):
             return self._add_module(value, name)
         if type(value) is types.MethodType:
             return Same(value.__func__), self._token(value.__self__, f"{name}.__self__")
-        if not isinstance(value, tuple | list | set | frozenset | dict):
+        if not isinstance(value, tuple | list | set | frozenset | dict | collections.deque):
             return Same(value)
         if not isinstance(value, tuple | frozenset):
             if id(value) in self._names:

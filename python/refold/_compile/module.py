@@ -30,12 +30,19 @@ def wrap(model: Any, options: Options) -> Any:
     return call
 
 
+class _Unannounced(nn.Module):
+    """It keeps a twin's class out of any registry that the model's class has."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 def _twin(model: nn.Module, options: Options) -> nn.Module:
     """A module of a subclass, with the very `__dict__` of `model`. So it has the same weights,
     names and methods, and a method that calls `self(...)` runs compiled code."""
     base: Any = type(model)
     whole = Compiled(model, options)
-    without_hooks = functools.cache(lambda: Compiled(model.forward, options))
+    without_hooks = functools.lru_cache(1)(lambda forward: Compiled(forward, options))
 
     def routed(name: str, compiled: Callable[[], Compiled]) -> Callable[..., Any]:
         @functools.wraps(getattr(base, name))
@@ -47,13 +54,20 @@ def _twin(model: nn.Module, options: Options) -> nn.Module:
 
         return method
 
+    def initialise(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        """`type(compiled)(...)`, as in a slice of a `Sequential`, makes a plain module."""
+        object.__setattr__(self, "__class__", base)
+        base.__init__(self, *args, **kwargs)
+
     members = {
+        "__init__": functools.wraps(base.__init__)(initialise),
+        "__copy__": lambda _: _twin(copy.copy(model), options),
         "__call__": routed("__call__", lambda: whole),
-        "forward": routed("forward", without_hooks),
+        "forward": routed("forward", lambda: without_hooks(model.forward)),
         "__reduce_ex__": lambda _, _protocol: (_twin, (model, options)),
         "__deepcopy__": lambda _, memo: _twin(copy.deepcopy(model, memo), options),
         "__module__": base.__module__,
     }
-    twin = object.__new__(type(base)(base.__name__, (base,), members))
+    twin = object.__new__(type(base)(base.__name__, (_Unannounced, base), members))
     object.__setattr__(twin, "__dict__", vars(model))
     return twin

@@ -25,6 +25,8 @@ class Constants:
         # By a tensor's id: the user's tensors that its contents come from.
         self._origins: dict[int, list[tuple[torch.Tensor, str]]] = {}
         self._read: list[tuple[torch.Tensor, str, str]] = []
+        # What stands for the tensors that have the memory of an array.
+        self._borrowed: list[torch.Tensor] = []
 
     def lift(self, tensor: torch.Tensor, is_literal: bool = False) -> None:
         if isinstance(tensor, tensors.TracedTensor):
@@ -38,12 +40,17 @@ class Constants:
 
     def lift_literal(self, _op: object, args: tuple, _kwargs: dict) -> torch.Tensor:
         literal = args[0]
+        is_borrowed = False
         if not isinstance(literal, tensors.TracedTensor):
             # It may share memory with an array that the module goes on to change.
             with self._session.on_real_tensors():
+                is_borrowed = not literal.untyped_storage().resizable()
                 literal = literal.clone()
             self.lift(literal, is_literal=True)
-        return self._recorder.record(aten.lift_fresh_copy.default, (literal,), {})
+        copy = self._recorder.record(aten.lift_fresh_copy.default, (literal,), {})
+        if is_borrowed:
+            self._borrowed.append(copy)
+        return copy
 
     def _contents(self, tensor: torch.Tensor) -> torch.Tensor | None:
         writes = self._recorder.facts(tensor)[2]
@@ -94,6 +101,9 @@ class Constants:
         return read
 
     def require_unchanged(self) -> None:
+        borrowed, self._borrowed = self._borrowed, []
+        if any(self._recorder.facts(tensor)[2] for tensor in borrowed):
+            self._session.cannot_follow("a write to a tensor that has the memory of a NumPy array")
         for tensor, name, source in self._read:
             if self._recorder.facts(tensor)[2]:
                 self._session.refuse_state(name, source, "is read by Python and also written")

@@ -1,6 +1,7 @@
 """What the containers and plain objects behind some values hold, so that a change can be undone."""
 
 import collections
+import contextlib
 import functools
 import io
 import logging
@@ -28,7 +29,7 @@ _OPAQUE = (
     threading.Semaphore,
 )
 _MAX_DEPTH = 4
-_MAX_ARRAY_BYTES = 1 << 16
+_MAX_ARRAY_BYTES = 1 << 26
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -58,6 +59,30 @@ def _is_stream(value: Any) -> bool:
     return is_numpy or hasattr(kind, "__next__") or issubclass(kind, random.Random)
 
 
+def _is_users(kind: type) -> bool:
+    package = kind.__module__.partition(".")[0]
+    return package != "torch" and package not in sys.stdlib_module_names
+
+
+def _slots(value: Any) -> dict[Any, Any]:
+    """The values of its `__slots__` that are set, by their descriptors."""
+    found = {}
+    for kind in type(value).__mro__:
+        for member in vars(kind).values() if "__slots__" in vars(kind) else ():
+            if type(member) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    found[member] = member.__get__(value)
+    return found
+
+
+def _contents(container: Any) -> Any:
+    if isinstance(container, dict):
+        return dict(container)
+    if isinstance(container, list | set | collections.deque):
+        return list(container)
+    return container if _is_array(container) else _slots(container)
+
+
 class Containers:
     def __init__(self) -> None:
         # What was met inside. A tensor has a name only if it is itself the value of that name.
@@ -80,7 +105,9 @@ class Containers:
             self.tensors.setdefault(id(value), (value, name if depth == 0 else ""))
             return
         if isinstance(value, types.FunctionType):
-            self.functions.add(value)
+            if value not in self.functions:
+                self.functions.add(value)
+                self.remember((value.__defaults__, value.__kwdefaults__), name, depth)
         elif isinstance(value, nn.Module):
             self.modules.setdefault(id(value), (value, name))
         elif _is_stream(value):
@@ -102,8 +129,14 @@ class Containers:
         elif not isinstance(value, tuple):
             # PyTorch's own machinery, such as an operator, has caches.
             is_pytorchs = type(value).__module__.startswith("torch._")
-            if not is_pytorchs and type(attributes := getattr(value, "__dict__", None)) is dict:
+            if is_pytorchs:
+                return
+            if type(attributes := getattr(value, "__dict__", None)) is dict:
                 self.remember(attributes, name, depth)
+            # PyTorch's and the standard library's, such as a path, keep caches in theirs.
+            if hasattr(type(value), "__slots__") and _is_users(type(value)):
+                self._saved[id(value)] = value, (slots := _slots(value)), name
+                self.remember(tuple(slots.values()), name, depth)
             return
         for item in list(value.values() if isinstance(value, dict) else value):
             if type(item) not in PLAIN:
@@ -112,14 +145,34 @@ class Containers:
     def changed(self) -> Iterator[tuple[Any, Any, str]]:
         """Each container that has changed, what it held, and its name."""
         for value, saved, name in self._saved.values():
-            now = value if _is_array(value) else type(saved)(value)
-            if not is_same(now, saved):
+            if not is_same(_contents(value), saved):
                 yield value, saved, name
+
+    def changed_numbers(self) -> dict[tuple, Any]:
+        """Those that have taken the place of another, by their container's name and id, and key."""
+        found: dict[tuple, Any] = {}
+        for value, saved, name in self.changed():
+            now, before = (
+                it if isinstance(it, dict) else dict(enumerate(it))
+                for it in (_contents(value), saved)
+            )
+            found |= {
+                (name, id(value), key): now[key]
+                for key in now.keys() & before
+                if isinstance(now[key], int | float) and not is_same(now[key], before[key])
+            }
+        return found
 
 
 def refill(container: Any, saved: Any) -> None:
     if _is_array(container):
         container[...] = saved
+        return
+    if not isinstance(container, dict | list | set | collections.deque):
+        for member in _slots(container):
+            member.__delete__(container)
+        for member, value in saved.items():
+            member.__set__(container, value)
         return
     container.clear()
     if isinstance(container, dict):

@@ -23,6 +23,10 @@ def _is_at_work(thread: threading.Thread) -> bool:
     return not (thread.daemon or is_waiting or thread is threading.current_thread())
 
 
+def is_only_thread() -> bool:
+    return not any(map(_is_at_work, threading.enumerate()))
+
+
 class PythonGenerators:
     """The global generators of `random` and NumPy, as they are now."""
 
@@ -38,7 +42,7 @@ class PythonGenerators:
 
     def restore(self) -> None:
         # Another thread may be the one that drew, and would get its numbers again.
-        if not any(map(_is_at_work, threading.enumerate())):
+        if is_only_thread():
             for (_, put), state in zip(self._accessors, self._states, strict=True):
                 put(state)
 
@@ -82,3 +86,7 @@ class OuterVariables:
     def changed(self) -> list[str]:
         now, before = self._read(), self._before
         return sorted({key[1] for key in now.keys() & before if not is_same(now[key], before[key])})
+
+    def numbers(self) -> dict[tuple, Any]:
+        """By a key that begins with the name."""
+        return {(k[1], *k): v for k, v in self._read().items() if isinstance(v, int | float)}

@@ -119,7 +119,14 @@ def _extremum(
 
 
 def _power(original: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, y: x**y if type(x) in _TRACED or type(y) in _TRACED else original(x, y)
+    """As in `torch.export`. For a compile, the result must be a float, as the original's is."""
+
+    def power(x: Any, y: Any) -> Any:
+        is_exported = thread.session is not None and thread.session.is_export
+        is_traced = type(x) in _TRACED or type(y) in _TRACED
+        return x**y if is_exported and is_traced else original(x, y)
+
+    return power
 
 
 # These two run with the globals of `torch.compiler`. The flags there are the whole process's, and

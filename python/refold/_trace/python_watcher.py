@@ -10,17 +10,18 @@ import dis
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from refold import _private
 from refold._fx import ambient
-from refold._trace import stacks
+from refold._trace import disguises, stacks
 from refold._trace.containers import Containers, is_same, refill
 from refold._trace.module_state import Overlay
 from refold._trace.patches import MISSING
+from refold._trace.tensors import TracedTensor
 
 if TYPE_CHECKING:
     from refold._trace.strict import StrictSession
@@ -30,14 +31,12 @@ _STORES = frozenset(
     dis.opmap[f"{verb}_{place}"] for verb in ("STORE", "DELETE") for place in ("ATTR", "DEREF")
 )
 _NAMESPACES = (type, types.ModuleType, types.FunctionType)
-_LIKE = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
-def _is_instance(value: Any, kinds: Any) -> bool:
-    """A symbolic size passes for the number that it stands for."""
-    return isinstance(value, kinds) or (
-        type(value) in _LIKE and isinstance(_LIKE[type(value)], kinds)
-    )
+def _matches_numbers(code: types.CodeType) -> bool:
+    """`case int():` goes past `isinstance`."""
+    names_one = not {"int", "float", "bool"}.isdisjoint(code.co_names)
+    return names_one and dis.opmap["MATCH_CLASS"] in code.co_code[::2]
 
 
 def _is_installed(code: types.CodeType) -> bool:
@@ -60,8 +59,9 @@ def _has_only_grown(container: Any, saved: Any) -> bool:
 
 
 class PythonWatcher:
-    def __init__(self, session: "StrictSession", target: Any, has_symbols: bool) -> None:
-        self._session, self._has_symbols = session, has_symbols
+    def __init__(self, session: "StrictSession", target: Any) -> None:
+        self._session = session
+        self.matches_numbers = False
         self.reached = Containers()
         self.reached.remember(target, "the compiled object")
         # A library may fill a table of its own, or a global that was None, on first use.
@@ -77,11 +77,16 @@ class PythonWatcher:
             torch.autograd.graph.saved_tensors_hooks.__enter__: "a checkpoint or a saving hook",
             torch.autograd.forward_ad.enter_dual_level: "forward-mode gradients",
             _private.TorchDispatchMode.__enter__: "a dispatch mode",
+            TracedTensor.__repr__: "the text of a tensor, which depends on data",
         }
+        disabled = (torch.compiler.disable(_is_installed, deep) for deep in (True, False))
+        symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
         self._on_call: dict[int, Callable[[types.FrameType], None] | None] = {
             id(_private.find_and_load.__code__): self._begin_import,
             id(torch.nn.Module.__init__.__code__): self._note_new_module,
             id(torch.nn.Module.__setstate__.__code__): self._note_new_module,
+            **{id(wrapper.__code__): self._refuse_disabled for wrapper in disabled},
+            **{id(kind.__repr__.__code__): self._refuse_text for kind in symbolic},
             **{
                 id(function.__code__): lambda _, what=what: session.cannot_follow(what)
                 for function, what in refused.items()
@@ -124,6 +129,18 @@ class PythonWatcher:
     def _note_new_module(self, frame: types.FrameType) -> None:
         self.new_modules[id(frame.f_locals["self"])] = frame.f_locals["self"]
 
+    def _refuse_disabled(self, frame: types.FrameType) -> None:
+        """PyTorch disables functions of its own too, only to keep Dynamo out of them."""
+        function = frame.f_locals["fn"]
+        code = getattr(function, "__code__", None)
+        is_module = isinstance(getattr(function, "__self__", None), torch.nn.Module)
+        if is_module or (code is not None and stacks.is_users(code)):
+            self._session.cannot_follow("a function under torch.compiler.disable")
+
+    def _refuse_text(self, frame: types.FrameType) -> None:
+        if frame.f_back is not None and stacks.is_users(frame.f_back.f_code):
+            self._session.cannot_follow("the text of a number that is not the same in each call")
+
     def _after_builtin(self, function: Any) -> None:
         """It only notes a failure, so that a context manager gets to undo its change."""
         name, session = function.__name__, self._session
@@ -151,7 +168,10 @@ class PythonWatcher:
         self._on_call[id(code)] = self._reach_closure if has_closure else self._check_grad_mode
         names = frame.f_globals
         for name in code.co_names:
-            if not hasattr(builtins, name):
+            if name in disguises.BUILTINS and name not in names:
+                names[name] = disguises.BUILTINS[name]
+                self._cleanup.callback(names.pop, name, None)
+            elif name not in disguises.BUILTINS and (name in names or not hasattr(builtins, name)):
                 self._save_variable(code, names, name)
         values = {name: names[name] for name in code.co_names if name in names}
         if any(isinstance(value, torch.nn.Module) for value in values.values()):
@@ -163,11 +183,10 @@ class PythonWatcher:
             first = frame.f_locals.get(code.co_varnames[0])
             owner = first if isinstance(first, type) else type(first)
             self._save_attributes(code, owner.__mro__, attributes)
+            self._refuse_streams(code, ())
             if isinstance(first, torch.nn.Module):
                 self._session.require_known(first, type(first).__name__)
-        if self._has_symbols and "isinstance" in code.co_names and "isinstance" not in names:
-            names["isinstance"] = _is_instance
-            self._cleanup.callback(names.pop, "isinstance", None)
+        self.matches_numbers |= _matches_numbers(code)
         (self._reach_closure if has_closure else self._check_grad_mode)(frame)
 
     def _reach_closure(self, frame: types.FrameType) -> None:
@@ -185,18 +204,26 @@ class PythonWatcher:
                 self._session.require_known(value, name)
             elif isinstance(value, _NAMESPACES):
                 self._save_attributes(code, [value], stored)
+        self._refuse_streams(code, values)
+
+    def _refuse_streams(self, code: types.CodeType, variables: Iterable[str]) -> None:
         streams = self.reached.streams | self._session.state.held.streams
-        if streams and (used := streams.intersection((*code.co_names, *values))):
+        if streams and (used := streams.intersection((*code.co_names, *variables))):
             self._session.cannot_follow(f"{min(used)}, an iterator or a random generator")
 
     def _save_attributes(self, code: types.CodeType, owners: Any, stored: set[str]) -> None:
-        """Those that `code` assigns, and the containers that it names, of classes and the like."""
+        """Those that `code` assigns or names, of classes and the like, and of those inside."""
+        owners = list(owners)
         for owner in owners:
             for name in stored:
                 self._save_variable(code, owner, name)
             if not _is_installed(code) and owner not in (sys, torch, torch.nn.Module):
-                for name in vars(owner).keys() & code.co_names:
-                    if isinstance(value := vars(owner)[name], list | dict | set):
+                for name in vars(owner).keys() & (*code.co_names, code.co_name):
+                    value = vars(owner)[name]
+                    if isinstance(value, type | types.ModuleType):
+                        owners += [value] if all(value is not it for it in owners) else []
+                    # The methods of the global generators count only when they have drawn.
+                    elif not hasattr(value, "__self__"):
                         self.reached.remember(value, name)
 
     def _save_variable(self, code: types.CodeType, owner: Any, name: str) -> None:

@@ -5,6 +5,7 @@ computed. A cache that is filled once passes. A counter, or a tensor kept from t
 """
 
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,13 @@ import torch
 from torch import nn
 
 from refold import _core, _private
+from refold._trace import stacks
 from refold._trace.containers import is_same
 from refold._trace.module_state import MISSING, ModuleState, modules_in
-from refold._trace.outer_state import OuterVariables, PythonGenerators
+from refold._trace.outer_state import OuterVariables, PythonGenerators, is_only_thread
 from refold._trace.session import Session, state_error
+
+_GENERATOR = "the state of Python's or NumPy's random generator"
 
 
 class _Numbering:
@@ -104,7 +108,7 @@ def _blame(state: ModuleState, variables: list[str], drew: bool) -> tuple[str, s
     changed = [a for a in state.assignments.values() if not is_same(a.value, a.before)]
     read = [a for a in changed if a.readers] or changed
     names = [a.name for a in read] + state.changed_in_place() + variables
-    names += ["the state of Python's or NumPy's random generator"] if drew else []
+    names += [_GENERATOR] if drew else []
     return " or ".join(dict.fromkeys(names)), read[0].source if read else ""
 
 
@@ -127,10 +131,13 @@ def check(
             first, structure = call(session, module, *first_inputs)
             split = session.recorder.restart()
             after_one = {key: a.value for key, a in state.assignments.items()}
+            numbers_after_one = state.held.changed_numbers() | variables.numbers()
             for assignment in state.assignments.values():
                 assignment.readers.clear()
             second, second_structure = call(session, module, *second_inputs)
-            name, source = _blame(state, variables.changed(), generators.have_advanced())
+            numbers = state.held.changed_numbers() | variables.numbers()
+            has_drawn = generators.have_advanced()
+            name, source = _blame(state, variables.changed(), has_drawn)
             source = source or _first_line(module)
         traced = [[x for x in leaves if not _is_constant(x)] for leaves in (first, second)]
         program = session.run(lambda: session.recorder.finish(traced[0] + traced[1]))
@@ -148,6 +155,16 @@ def check(
         )
         if is_moving and assignment.readers - assignment.writers:
             raise state_error(assignment.name, assignment.source, "is changed in each call")
+    # Who reads these cannot be seen, and another thread may be the one that has changed them.
+    unsure = [key[0] for key, n in numbers.items() if not is_same(n, numbers_after_one.get(key, n))]
+    if is_only_thread() and (unsure or (has_drawn and module.training)):
+        raise state_error(min(unsure, default=_GENERATOR), source, "is changed in each call")
+    if unsure or has_drawn:
+        warnings.warn(
+            f"refold saw {min(unsure, default=_GENERATOR)} change in each call of the module. If a "
+            "branch depends on that, the program keeps the side that was traced",
+            stacklevel=stacks.depth_of_user(),
+        )
 
 
 def _is_constant(value: Any) -> bool:

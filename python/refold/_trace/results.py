@@ -11,6 +11,7 @@ import torch
 from refold import _private
 from refold._trace.containers import PLAIN
 from refold._trace.run import TRACED_TYPES
+from refold._trace.tensors import TracedTensor
 
 Maker = Callable[[Sequence[Any]], Any]
 
@@ -45,6 +46,8 @@ class Results:
         self._is_old, self._refuse = is_old, refuse
 
     def maker(self, value: Any) -> Maker:
+        if type(value) is TracedTensor and vars(value):
+            self._refuse(f"a result that is a tensor with the attribute {min(vars(value))}")
         if isinstance(value, TRACED_TYPES):
             if self._positions.setdefault(id(value), len(self.outputs)) == len(self.outputs):
                 self.outputs.append(value)

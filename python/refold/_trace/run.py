@@ -52,6 +52,16 @@ def is_buffer_update(assignment: Assignment) -> bool:
     )
 
 
+def _refuse_if_shared(session: Session, update: Assignment) -> None:
+    """The copy into the buffer would reach another name of the same tensor too."""
+    for _, module in session.state.modules:
+        for name, buffer in _private.buffers(module).items():
+            other = session.state.assignments.get((id(module), name))
+            if buffer is update.before and (other is None or other.value is not update.value):
+                fault = f"is assigned, though it is one tensor with {name},"
+                session.refuse_state(update.name, update.source, fault)
+
+
 def _write_buffers(session: Session, leaves: list[Any]) -> list[Any]:
     """Ends the program with a copy into each buffer that was assigned. Returns the outputs."""
 
@@ -61,6 +71,8 @@ def _write_buffers(session: Session, leaves: list[Any]) -> list[Any]:
     assigned = [a for a in session.state.assignments.values() if is_buffer_update(a)]
     updates = [a for a in assigned if a.value is not a.before]
     overwritten = {storage(update.before) for update in updates}
+    for update in updates:
+        _refuse_if_shared(session, update)
 
     def kept(value: Any) -> Any:
         is_lost = isinstance(value, torch.Tensor) and storage(value) in overwritten

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from refold._trace import tensors
+from refold._trace import sizes, tensors
 from refold._trace.python_watcher import PythonWatcher
 from refold._trace.session import Session
 
@@ -31,13 +31,12 @@ class UnknownModules(Exception):
 
 class StrictSession(Session):
     is_export = False
+    has_symbols = False
 
-    def __init__(
-        self, target: Any, modules: list[tuple[str, nn.Module]], trains: bool, has_symbols: bool
-    ) -> None:
+    def __init__(self, target: Any, modules: list[tuple[str, nn.Module]], trains: bool) -> None:
         super().__init__(modules, follows_identity=False)
         self.trains = trains
-        self.python = PythonWatcher(self, target, has_symbols)
+        self.python = PythonWatcher(self, target)
         # Real tensors that are neither weights nor literals. Python may not read their values.
         self.captured: list[Tensor] = []
         self.argument_ids: set[int] = set()
@@ -73,6 +72,10 @@ class StrictSession(Session):
         if function.__name__ == "_invoke_subgraph_placeholder_wrapper":
             return args[0](*args[1], **args[2])
         return super().call_control_flow(original, function, args, kwargs)
+
+    def new_scalar_node(self, number: int, pytype: type, constant: Any) -> sizes.SizeNode:
+        self.has_symbols |= constant is None
+        return super().new_scalar_node(number, pytype, constant)
 
     def note_failure(self, what: str) -> None:
         self.failure = self.failure or self.refusal(what)
