@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _logging, _moved, _private, _recording
+from refold import _collector, _core, _logging, _moved, _private, _recording
 from refold._compile import driver, one_graph
 from refold._compile.floats import without_symbolic_floats
 from refold._compile.inner import Inner
@@ -111,7 +111,7 @@ class Backend:
             raise Unsupported(target.obstacle)
         if self._split:
             driver.require_plain_inputs(module, inputs)
-        with _recording.phase("planning"), unless_it_fails("planning"):
+        with _recording.phase("planning"), unless_it_fails("planning"), _collector.paused():
             described = Description(without_symbolic_floats(module), self._pure, trains=trains)
             plan, _ = described.plan("torch.compile", target, self._min_nodes, lifts_numbers=True)
         self.seconds += time.perf_counter() - start
