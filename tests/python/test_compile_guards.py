@@ -284,3 +284,12 @@ def test_copies_and_slices_of_a_compiled_module_are_their_own():
     Net.forward = lambda self, x: -x
     assert_close(compiled.forward(torch.ones(2)), -torch.ones(2))
     assert registered == []
+
+
+def test_a_tensor_that_the_call_makes_from_bytes_is_a_constant():
+    def function(x):
+        return x + torch.frombuffer(bytearray([1, 2]), dtype=torch.uint8)
+
+    compiled = refold.compile(function, inner="eager", fullgraph=True, recompile_limit=1)
+    for x in torch.randn(3, 2):
+        assert_close(compiled(x.clone()), function(x))

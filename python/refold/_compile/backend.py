@@ -36,7 +36,8 @@ def unless_it_fails(step: str) -> Iterator[None]:
         except (Unsupported, _private.RestartAnalysis):
             raise
         except Exception as error:
-            reason = f"{step} failed with {error!r}"
+            first_line = str(error).partition("\n")[0]
+            reason = f"{step} failed with {type(error).__name__}: {first_line}"
             traceback.clear_frames(error.__traceback__)
         # An inference mode that was left open ends only when its object is freed.
         gc.collect()

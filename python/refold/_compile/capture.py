@@ -50,6 +50,7 @@ class Captured:
     constants: list[torch.Tensor]
     # Those of `constants` that the call has found, and not made from literals.
     found: list[torch.Tensor]
+    writes_found: bool
     result: Maker
     # The position of a module in the view, the name of a buffer, and what it is assigned.
     buffers: list[tuple[int, str, Maker]]
@@ -144,6 +145,7 @@ class _Capture:
             session.cannot_follow("a match on the class of a number that may be symbolic")
         session.constants.require_unchanged()
         by_storage = self._check_autograd()
+        writes_found = any(session.recorder.facts(tensor)[2] for tensor in session.captured)
         program = session.run(lambda: session.recorder.finish(results.outputs))
         self._check_writes(program, by_storage)
         constants = [it for it in session.inputs.all if it.kind is InputKind.CONSTANT_TENSOR]
@@ -155,6 +157,7 @@ class _Capture:
             self._operands,
             [it.example for it in constants],
             session.captured,
+            writes_found,
             result,
             buffers,
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import inspect
 import threading
 import traceback
@@ -192,9 +193,10 @@ class Compiled:
                 view.add_root(module, name)
             restarts.append(f"it runs {unknown.args[0][1]}, a module from outside")
         else:
-            if captured.found and _OUTER_TENSORS in restarts:
-                raise CannotFollow("refold cannot trace a tensor that is made without an operator")
-            if not captured.found:
+            # What a second trace finds again is no outer tensor, but was made by the call.
+            if captured.writes_found and _OUTER_TENSORS in restarts:
+                raise CannotFollow("refold cannot trace a write to memory that no operator made")
+            if not captured.found or _OUTER_TENSORS in restarts:
                 inner = ReportingInner(options.inner, options.for_inner(), progress)
                 made = make_artifact(
                     self._name, request, call, captured, inner, options.repeats_only, progress
@@ -204,6 +206,8 @@ class Compiled:
             view.capture(captured.found)
             restarts.append(_OUTER_TENSORS)
             del captured
+            # Those that the call has made must be gone before the next trace counts its operands.
+            gc.collect()
         view.refresh()
         return restarts[-1]
 
