@@ -152,12 +152,6 @@ NAMES = {
     "find_and_load": "importlib._bootstrap:_find_and_load",
 }
 
-# The global that each of these returns.
-COMPILER_FLAGS = {
-    torch.compiler.is_compiling: "_is_compiling_flag",
-    torch.compiler.is_exporting: "_is_exporting_flag",
-}
-
 
 def __getattr__(name: str) -> Any:
     if name not in NAMES:

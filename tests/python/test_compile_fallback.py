@@ -208,10 +208,6 @@ def counts_through_the_memory_of_an_array():
     return lambda x: torch.from_numpy(total).add_(x) * 1
 
 
-def adds_to_new_memory():
-    return lambda x: torch.frombuffer(bytearray(8), dtype=torch.float32).add_(x) * 2
-
-
 def draws_in_python():
     random.seed(0)
     return lambda x: x * random.random()
@@ -231,7 +227,6 @@ def draws_in_python():
         counts_in_a_default,
         counts_under_the_name_of_a_builtin,
         counts_through_the_memory_of_an_array,
-        adds_to_new_memory,
         draws_in_python,
     ],
 )
@@ -252,6 +247,14 @@ def test_a_disabled_function_runs_at_each_call(recursive):
         compiled(x)
     config.scale = 3.0
     assert_close(compiled(x), x * 6)
+
+
+def test_a_write_to_memory_from_bytes_is_refused():
+    def function(x):
+        return torch.frombuffer(bytearray(8), dtype=torch.float32).add_(x) * 2
+
+    with pytest.raises(refold.TraceError, match="memory that no operator made"):
+        refold.compile(function, inner="eager", fullgraph=True)(torch.ones(2))
 
 
 def test_the_text_and_the_attributes_of_a_result_are_real():

@@ -98,11 +98,6 @@ def test_a_node_is_inserted_as_fx_would():
     assert (node.name, len(graph.nodes), graph.placeholder("x").name) == ("x_1", 2, "x_2")
 
 
-def test_the_flags_of_export_are_where_the_tracer_reads_them():
-    for question, flag in _private.COMPILER_FLAGS.items():
-        assert flag in question.__code__.co_names and getattr(torch.compiler, flag) is False
-
-
 def test_the_frame_in_compile():
     seen = []
 

@@ -9,6 +9,7 @@ import functools
 import math
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,6 +29,8 @@ class _Thread(threading.local):
 
     def answer(self, question: str) -> bool:
         """To `is_compiling` or `is_exporting`. PyTorch's own code must act as in an export."""
+        if _USUAL_ANSWERS[question]():
+            return True
         if self.session is None:
             return False
         is_for_user = stacks.is_users(sys._getframe(2).f_code)
@@ -129,13 +132,13 @@ def _power(original: Callable[..., Any]) -> Callable[..., Any]:
     return power
 
 
-# These two run with the globals of `torch.compiler`. The flags there are the whole process's, and
+# These two run with the globals of `torch.compiler`. Its flags may be the whole process's, and
 # the functions are imported by name all over, so it is their code that is replaced.
+_QUESTIONS = (torch.compiler.is_compiling, torch.compiler.is_exporting)
+_USUAL_ANSWERS = {f.__name__: types.FunctionType(f.__code__, f.__globals__) for f in _QUESTIONS}
 _ANSWER_CODE = {
-    function: eval(
-        compile(f"lambda: {flag} or _refold_thread.answer({function.__name__!r})", __file__, "eval")
-    ).__code__
-    for function, flag in _private.COMPILER_FLAGS.items()
+    f: eval(compile(f"lambda: _refold_thread.answer({f.__name__!r})", __file__, "eval")).__code__
+    for f in _QUESTIONS
 }
 vars(torch.compiler)["_refold_thread"] = thread
 

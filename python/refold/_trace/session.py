@@ -35,6 +35,7 @@ class _FunctionMode(_private.ExportFunctionMode):
 
     def __init__(self, session: "Session") -> None:
         self._refuse = session.cannot_follow
+        self.entered_autocasts: list[torch.autocast] = []
         self.__torch_function__ = types.MethodType(session.recorder.torch_function, self)
 
     @property
