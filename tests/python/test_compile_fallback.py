@@ -78,6 +78,7 @@ MIDDLES = {
     "seeds the random generator": reseeded,
     "global flags": with_one_kernel,
     "through one of its views": written_through_a_view,
+    "sizes or strides of a tensor": lambda _, hidden: (hidden * 2).unsqueeze_(0)[0],
     "a tensor inside the data": scaled_by_a_literal,
 }
 
@@ -279,7 +280,7 @@ class Tagged(torch.Tensor):
         ("of type SimpleNamespace", lambda it: it.x * 2, lambda x: types.SimpleNamespace(x=x)),
         ("subclass Tagged", lambda it: it * 2, lambda x: x.as_subclass(Tagged)),
         ("container among the arguments", lambda it: it.pop() * 2, lambda x: [x, x + 1]),
-        ("sizes or strides of an argument", lambda it: it.unsqueeze_(0) * 2, torch.clone),
+        ("sizes or strides of a tensor", lambda it: it.unsqueeze_(0) * 2, torch.clone),
     ],
 )
 def test_arguments_that_cannot_be_followed(cause, function, argument):

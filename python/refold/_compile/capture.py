@@ -91,7 +91,6 @@ class _Capture:
                     name, None, meta, _private.storage_id(value)
                 )
                 vars(stand_ins[id(value)]).update(own_attributes(value))
-                self.session.argument_ids.add(id(stand_ins[id(value)]))
                 self._operands[name] = count + at
             traced.append(stand_ins[id(value)])
         return traced

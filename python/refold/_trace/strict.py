@@ -39,7 +39,6 @@ class StrictSession(Session):
         self.python = PythonWatcher(self, target)
         # Real tensors that are neither weights nor literals. Python may not read their values.
         self.captured: list[Tensor] = []
-        self.argument_ids: set[int] = set()
         self.lift = self._capture
         refused = _AUTOGRAD_STATE | (_IN_TRAINING if trains else {})
         for function, what in refused.items():
@@ -112,9 +111,9 @@ class StrictSession(Session):
             sys.setprofile(watcher)
 
     def change_metadata(self, tensor: Tensor, model: Tensor) -> None:
-        if id(tensor) in self.argument_ids:
-            with self.on_real_tensors():
-                is_changed = str(tensors.meta_of(tensor)[:5]) != str(tensors.meta_of(model)[:5])
-            if is_changed:
-                self.cannot_follow("a change in place to the sizes or strides of an argument")
+        """A function is compiled for the metadata that each operand had when it was made."""
+        with self.on_real_tensors():
+            is_changed = str(tensors.meta_of(tensor)[:5]) != str(tensors.meta_of(model)[:5])
+        if is_changed:
+            self.cannot_follow("a change in place to the sizes or strides of a tensor")
         super().change_metadata(tensor, model)
