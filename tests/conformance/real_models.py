@@ -85,13 +85,13 @@ def assert_close(got, want, tolerance):
             torch.testing.assert_close(mine, theirs)
 
 
-def check(scenario, *, at_most, tolerance=1e-3, split=True, min_nodes=16, **options):
-    """Runs `scenario(compile)` eagerly and with the backend, and compares what it returns.
+def check(scenario, *, at_most, tolerance=1e-3, split=True, min_nodes=16, peer=None, **options):
+    """Compares what `scenario(compile)` returns with the backend, and eagerly or with `peer`.
 
     Inductor must be given at most the share `at_most` of the calls that Dynamo traced.
     """
     torch.manual_seed(0)
-    want = scenario(lambda function: function)
+    want = scenario(peer or (lambda function: function))
     torch._dynamo.reset()
     torch.manual_seed(0)
     with _counted(refold.backend(INNER, min_nodes=min_nodes, split=split)) as (backend, counts):

@@ -140,7 +140,8 @@ def test_lora_through_peft_and_accelerate_in_bfloat16():
         return seen
 
     # The first layer has a body of its own, since its input needs no gradient.
-    check(scenario, at_most=0.3, tolerance=BFLOAT16)
+    # Over ten layers, Inductor's own rounding moves some gradients by 40% from eager's.
+    check(scenario, at_most=0.3, tolerance=0.01, peer=torch.compile)
 
 
 def _train_as_rank(rank, store):
