@@ -227,14 +227,14 @@ class Session:
         """Gives `tensor` the metadata of `model`, after an operator has changed it in place."""
         with self.on_real_tensors():
             before, after = (str(tensors.meta_of(t)[:5]) for t in (tensor, model))
-            if not isinstance(tensor, tensors.TracedTensor):
-                if before != after:
-                    name = self.inputs.name_of(tensor)
-                    self.cannot_follow(f"a change in place to the sizes or strides of {name}")
-                return
+            is_traced = isinstance(tensor, tensors.TracedTensor)
             if before != after:
+                # A function is compiled for the metadata that each operand had when it was made.
+                if not (is_traced and self.is_export):
+                    name = self.inputs.name_of(tensor) if self.is_export else "a tensor"
+                    self.cannot_follow(f"a change in place to the sizes or strides of {name}")
                 tensor.data = model
-            if tensor.is_leaf:
+            if is_traced and tensor.is_leaf:
                 tensor.requires_grad = model.requires_grad
 
 

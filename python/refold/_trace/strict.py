@@ -109,11 +109,3 @@ class StrictSession(Session):
                 yield
         finally:
             sys.setprofile(watcher)
-
-    def change_metadata(self, tensor: Tensor, model: Tensor) -> None:
-        """A function is compiled for the metadata that each operand had when it was made."""
-        with self.on_real_tensors():
-            is_changed = str(tensors.meta_of(tensor)[:5]) != str(tensors.meta_of(model)[:5])
-        if is_changed:
-            self.cannot_follow("a change in place to the sizes or strides of a tensor")
-        super().change_metadata(tensor, model)
