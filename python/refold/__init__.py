@@ -8,17 +8,20 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from refold import _core, _logging, _moved, _stock
+from refold import _core
+from refold._api import stock
 from refold._core import Error, FormatError, IoError, LimitError, TraceError, UsageError
-from refold._logging import set_logs
-from refold._recording import record
-from refold._report import Body, Mismatch, Refusal, Report, Side
-from refold._telemetry import (
+from refold._report import logs
+from refold._report.logs import set_logs
+from refold._report.recording import record
+from refold._report.report import Body, Mismatch, Refusal, Report, Side
+from refold._report.telemetry import (
     add_metrics_sink,
     add_user_context_hook,
     set_trace_directory,
     user_context,
 )
+from refold._torch import moved
 
 __all__ = [
     "Body",
@@ -68,27 +71,27 @@ def analyze(
     no effects and return fresh tensors. `model` chooses among the models of one archive.
     With `lift_numbers`, a number that differs between copies becomes an operand.
     """
-    _logging.connect()
+    logs.connect()
     pure, examples = _names(pure), () if args is None else args
 
     def again(other: Any) -> Report:
         return analyze(other, min_nodes=min_nodes, pure=pure, lift_numbers=lift_numbers)
 
     if args is not None or kwargs is not None:
-        return _moved.or_else(
-            lambda: _load("_export").analyze(
+        return moved.or_else(
+            lambda: _load("export").analyze(
                 program, examples, kwargs, dynamic_shapes, min_nodes, pure, lift_numbers
             ),
-            lambda: again(_stock.export(program, examples, kwargs, dynamic_shapes, False)),
-            _stock.EXPORTS,
+            lambda: again(stock.export(program, examples, kwargs, dynamic_shapes, False)),
+            stock.EXPORTS,
         )
     if isinstance(program, str | bytes | os.PathLike):
         return Report(
             _core.fold_file(os.fsencode(program), b"", model, pure, min_nodes, lift_numbers)
         )
-    return _moved.or_else(
-        lambda: _load("_programs").analyze(program, min_nodes, pure, lift_numbers),
-        lambda: _stock.through_file(program, again),
+    return moved.or_else(
+        lambda: _load("programs").analyze(program, min_nodes, pure, lift_numbers),
+        lambda: stock.through_file(program, again),
         "refold.analyze saves the program to a file first",
     )
 
@@ -100,9 +103,9 @@ def fold(
 
     The argument stays as it was, and shares its weights with the result.
     """
-    _logging.connect()
-    return _moved.or_else(
-        lambda: _load("_programs").fold(program, min_nodes, _names(pure), lift_numbers),
+    logs.connect()
+    return moved.or_else(
+        lambda: _load("programs").fold(program, min_nodes, _names(pure), lift_numbers),
         lambda: program,
         "refold.fold returns its argument; `refold fold` still folds a saved program",
     )
@@ -122,20 +125,20 @@ def export(
     With `fold`, repeats call one body. What refold cannot trace goes to PyTorch's tracer with a
     warning, or raises `TraceError` without `fallback`. See docs/export.md.
     """
-    _logging.connect()
-    return _moved.or_else(
-        lambda: _load("_export").export(model, args, kwargs, dynamic_shapes, fold, fallback),
-        (lambda: _stock.export(model, args, kwargs, dynamic_shapes, fold)) if fallback else None,
-        _stock.EXPORTS,
+    logs.connect()
+    return moved.or_else(
+        lambda: _load("export").export(model, args, kwargs, dynamic_shapes, fold, fallback),
+        (lambda: stock.export(model, args, kwargs, dynamic_shapes, fold)) if fallback else None,
+        stock.EXPORTS,
     )
 
 
 def decompose(program: _Program, table: Mapping[Any, Any] | None = None) -> _Program:
     """Returns what `program.run_decompositions(table)` does, flat. Each body is lowered once."""
-    _logging.connect()
+    logs.connect()
     exported: Any = program
-    return _moved.or_else(
-        lambda: _load("_decompose").decompose(program, table),
+    return moved.or_else(
+        lambda: _load("decompose").decompose(program, table),
         lambda: exported.run_decompositions(table),
         "refold.decompose is run_decompositions, which is slower and keeps any calls",
     )
@@ -143,9 +146,9 @@ def decompose(program: _Program, table: Mapping[Any, Any] | None = None) -> _Pro
 
 def inline(program: _Program) -> _Program:
     """Returns an `ExportedProgram` or FX graph module in which each call is its body's nodes."""
-    from refold import _inline
+    from refold._emit.inline import inline
 
-    return _inline.inline(program)
+    return inline(program)
 
 
 def backend(
@@ -169,7 +172,7 @@ def backend(
 
 def _load(module: str) -> Any:
     """Importing a module may itself miss a private name."""
-    return importlib.import_module(f"refold.{module}")
+    return importlib.import_module(f"refold._api.{module}")
 
 
 def compile(
@@ -199,10 +202,10 @@ def compile(
         )
         return module.wrap(model, chosen)
 
-    def stock() -> Any:
-        return _stock.compile(model, backend=inner, mode=mode, options=options, dynamic=dynamic)
+    def theirs() -> Any:
+        return stock.compile(model, backend=inner, mode=mode, options=options, dynamic=dynamic)
 
-    return _moved.or_else(ours, None if fullgraph else stock, _stock.COMPILES)
+    return moved.or_else(ours, None if fullgraph else theirs, stock.COMPILES)
 
 
 def _names(operators: Iterable[str]) -> list[str]:

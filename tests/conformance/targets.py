@@ -222,7 +222,7 @@ def _compiler_settings():
         ),
         torch._inductor.config.patch(fallback_random=True, fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
-        mock.patch("refold._compile.artifact._MIN_NODES", MIN_NODES),
+        mock.patch("refold._compile.lowering._MIN_NODES", MIN_NODES),
     ):
         yield
 

@@ -15,8 +15,8 @@ from shrinking import shrink
 from targets import TARGETS, Trial
 
 import refold
-from refold._fx import naming
 from refold._fx.describe import Description
+from refold._report import naming
 
 # In the last two, a block copies a view with a storage offset into its cache.
 INDUCTOR_SEEDS = (2, 6, 20, 78)

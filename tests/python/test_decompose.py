@@ -9,7 +9,7 @@ from torch.export import Dim
 from tracing import Around, Stack, assert_as_eager, calls, export, reloaded, rows
 
 import refold
-from refold import _copies
+from refold._emit import copies
 
 ANY_ROWS = ({0: Dim.DYNAMIC},)
 
@@ -62,7 +62,7 @@ def test_without_a_record_the_weights_say_which_copy_a_call_is():
     module, x = stack(), rows()
     folded = export(module, x, fold=True)
     for call in invocations(folded):
-        del call.meta["custom"][_copies.KEY]
+        del call.meta["custom"][copies.KEY]
     assert calls(refold.inline(folded)) == calls(export(module, x))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import refold
-from refold import _moved, _private
+from refold._torch import moved, private
 
 X = torch.linspace(-1, 1, 4)
 
@@ -21,11 +21,11 @@ def layers():
 
 @pytest.fixture
 def move(monkeypatch):
-    monkeypatch.setattr(_moved, "_warned", set())
+    monkeypatch.setattr(moved, "_warned", set())
 
     def one(name):
-        monkeypatch.setitem(_private.NAMES, name, "torch._C:_gone")
-        monkeypatch.delitem(vars(_private), name, raising=False)
+        monkeypatch.setitem(private.NAMES, name, "torch._C:_gone")
+        monkeypatch.delitem(vars(private), name, raising=False)
 
     return one
 
@@ -53,7 +53,7 @@ def test_a_model_that_catches_the_error_is_not_traced_down_its_other_path(move):
         def forward(self, x):
             try:
                 if type(x).__module__.startswith("refold"):
-                    _private.is_batched(x)
+                    private.is_batched(x)
                 return x + 1
             except Exception:
                 return x - 1
@@ -65,7 +65,7 @@ def test_a_model_that_catches_the_error_is_not_traced_down_its_other_path(move):
 def test_a_private_attribute_counts_too(move, monkeypatch):
     monkeypatch.delattr(torch.autograd.forward_ad, "_current_level")
     missed = "torch.autograd.forward_ad._current_level"
-    assert twice(lambda: _moved.or_else(_private.dual_level, lambda: 7, "seven"), missed) == 7
+    assert twice(lambda: moved.or_else(private.dual_level, lambda: 7, "seven"), missed) == 7
 
 
 def test_the_models_own_missing_attribute_is_its_error(move):
@@ -113,8 +113,8 @@ def test_compile_uses_torch_compile(move):
 def test_a_name_that_importing_the_tracer_needs():
     script = """if True:
         import refold, torch
-        from refold import _private
-        _private.NAMES["ExportFunctionMode"] = "torch._gone:Mode"
+        from refold._torch import private
+        private.NAMES["ExportFunctionMode"] = "torch._gone:Mode"
         model, x = torch.nn.ReLU(), -torch.ones(1)
         print(*refold.export(model, (x,)).module()(x), *refold.compile(model, inner="eager")(x))"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

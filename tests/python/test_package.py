@@ -67,7 +67,7 @@ def test_torch_logs_turns_the_channel_on():
 
 
 def test_an_untested_pytorch_is_named_once(monkeypatch, recwarn):
-    from refold._programs import warn_if_untested
+    from refold._torch.versions import warn_if_untested
 
     program = torch.export.load(DEMO)
     monkeypatch.setattr(torch, "__version__", "3.0.0")

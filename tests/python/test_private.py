@@ -9,55 +9,55 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import refold
-from refold import _private
+from refold._torch import private
 
 
-@pytest.mark.parametrize("name", _private.NAMES)
+@pytest.mark.parametrize("name", private.NAMES)
 def test_the_name_exists(name):
     if name in ("combine_args_in_order", "normalize_dynamic_shapes") and torch.__version__ < "2.14":
         pytest.skip("new in PyTorch 2.14")
-    assert getattr(_private, name) is not None, f"PyTorch has moved {_private.NAMES[name]}"
+    assert getattr(private, name) is not None, f"PyTorch has moved {private.NAMES[name]}"
 
 
 def test_no_other_module_uses_one():
-    private = re.compile(r"\btorch(\.\w+)*\._(?!_)\w|from torch[\w.]* import _")
+    pattern = re.compile(r"\btorch(\.\w+)*\._(?!_)\w|from torch[\w.]* import _")
     package = Path(refold.__file__).parent
     found = [
         f"{path.relative_to(package)}: {line.strip()}"
         for path in package.rglob("*.py")
-        if path.name != "_private.py"
+        if path.name != "private.py"
         for line in path.read_text().splitlines()
-        if private.search(re.sub(r"`.*?`|torch\.ops\.[\w.]+", "", line))
+        if pattern.search(re.sub(r"`.*?`|torch\.ops\.[\w.]+", "", line))
     ]
     assert found == []
 
 
 def test_storages_views_and_schemas():
     base = torch.ones(4)
-    assert _private.storage_key(base[1:]) == _private.storage_key(base)
-    assert _private.storage_key(torch.ones(4)) != _private.storage_key(base)
-    assert _private.is_view(base[1:]) and not _private.is_view(base)
-    assert _private.schema(torch.ops.aten.neg_.default).arguments[0].alias_info.is_write
+    assert private.storage_key(base[1:]) == private.storage_key(base)
+    assert private.storage_key(torch.ones(4)) != private.storage_key(base)
+    assert private.is_view(base[1:]) and not private.is_view(base)
+    assert private.schema(torch.ops.aten.neg_.default).arguments[0].alias_info.is_write
 
 
 def test_symbols():
     shapes = ShapeEnv()
-    symbol = shapes.create_symbol(5, _private.LocalSource("rows"))
+    symbol = shapes.create_symbol(5, private.LocalSource("rows"))
     size = shapes.create_symintnode(symbol, hint=5)
     assert size == 5
-    assert (_private.first_expression(size), size.node.expr) == (symbol, 5)
-    assert _private.function_of([symbol], [(7, (2 * symbol, sympy.Integer(1)))])(3) == [(7, (6, 1))]
+    assert (private.first_expression(size), size.node.expr) == (symbol, 5)
+    assert private.function_of([symbol], [(7, (2 * symbol, sympy.Integer(1)))])(3) == [(7, (6, 1))]
 
 
 def test_global_state():
     with torch.autograd.forward_ad.dual_level():
-        assert _private.dual_level() == 0
-    assert _private.dual_level() == -1
+        assert private.dual_level() == 0
+    assert private.dual_level() == -1
     with torch.no_grad():
-        without_gradients = _private.global_state()
-    assert _private.global_state() == _private.global_state() != without_gradients
+        without_gradients = private.global_state()
+    assert private.global_state() == private.global_state() != without_gradients
     assert {"cpp_wrapper", "triton.cudagraphs"} <= set(
-        _private.config_names(_private.inductor_config)
+        private.config_names(private.inductor_config)
     )
 
 
@@ -65,11 +65,9 @@ def test_weights_are_marked_for_autograd():
     static = []
 
     def inner(module, inputs):
-        static.append(
-            list(map(_private.is_static_input, module.graph.find_nodes(op="placeholder")))
-        )
+        static.append(list(map(private.is_static_input, module.graph.find_nodes(op="placeholder"))))
         compiled = torch._dynamo.lookup_backend("aot_eager")(module, inputs)
-        static.append(_private.TracingContext.get().fw_metadata.static_input_indices)
+        static.append(private.TracingContext.get().fw_metadata.static_input_indices)
         return compiled
 
     layer = torch.nn.Linear(2, 2)
@@ -80,20 +78,20 @@ def test_weights_are_marked_for_autograd():
 def test_module_tables_and_marks():
     norm, x = torch.nn.BatchNorm1d(2), torch.ones(2, 3)
     norm.register_buffer("scratch", x, persistent=False)
-    assert list(_private.parameters(norm)) == ["weight", "bias"]
-    assert _private.buffers(norm)["scratch"] is x and _private.unsaved_buffers(norm) == {"scratch"}
-    assert _private.version(x) < _private.version(x.add_(1))
+    assert list(private.parameters(norm)) == ["weight", "bias"]
+    assert private.buffers(norm)["scratch"] is x and private.unsaved_buffers(norm) == {"scratch"}
+    assert private.version(x) < private.version(x.add_(1))
     torch._dynamo.maybe_mark_dynamic(x, 0)
     torch._dynamo.mark_dynamic(x, 1)
-    assert _private.marked_dynamic(x) == ({0}, {1})
-    assert all(map(callable, _private.vmap_markers()))
+    assert private.marked_dynamic(x) == ({0}, {1})
+    assert all(map(callable, private.vmap_markers()))
 
 
 def test_a_node_is_inserted_as_fx_would():
     graph = torch.fx.Graph()
     graph.placeholder("x")
-    node = torch.fx.Node(graph, _private.unique_name(graph, "x"), "placeholder", "y", (), {})
-    _private.insert_node(graph, node)
+    node = torch.fx.Node(graph, private.unique_name(graph, "x"), "placeholder", "y", (), {})
+    private.insert_node(graph, node)
     graph.lint()
     assert (node.name, len(graph.nodes), graph.placeholder("x").name) == ("x_1", 2, "x_2")
 
@@ -102,7 +100,7 @@ def test_the_frame_in_compile():
     seen = []
 
     def backend(module, _):
-        seen.append(_private.frame_in_compile())
+        seen.append(private.frame_in_compile())
         return module.forward
 
     def double(x):
@@ -111,4 +109,4 @@ def test_the_frame_in_compile():
     for size in (2, 3):
         torch.compile(double, backend=backend, dynamic=False)(torch.ones(size))
     assert seen[0] == ("double [0/0]", None) and "size mismatch" in seen[1][1]
-    assert _private.frame_in_compile() == ("torch.compile", None)
+    assert private.frame_in_compile() == ("torch.compile", None)

@@ -128,7 +128,7 @@ def test_export_fold_and_decompose_give_one_report_each(channel):
 
 
 def test_the_environment_saves_a_run(tmp_path):
-    script = "import refold._recording as it\nwith it.graph('g'): it.note_fallback('<why>')"
+    script = "import refold._report.recording as it\nwith it.graph('g'): it.note_fallback('<why>')"
     environment = os.environ | {"REFOLD_REPORT": str(tmp_path / "new")}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     page, text = sorted((tmp_path / "new").iterdir())
@@ -145,7 +145,7 @@ def test_the_environment_saves_a_run(tmp_path):
     ],
 )
 def test_a_module_has_the_name_that_its_author_knows(traced):
-    from refold._fx.naming import module_path
+    from refold._report.naming import module_path
 
     assert module_path(traced) == "layers.3"
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from refold import _private
 from refold._compile.facts import PLAIN, Fact, Same
-from refold._fx import ambient
+from refold._torch import ambient, private
 from refold._trace import scopes, tensors
 
 _INTEGERS = range(-(2**62), 2**63)
@@ -19,7 +18,7 @@ _CPU = torch.device("cpu")
 def why_not_plain(tensor: torch.Tensor) -> str:
     """Even a subclass that overrides nothing gives results of its own class."""
     kind = type(tensor)
-    if kind is not torch.Tensor and kind.__torch_function__ is not _private.no_torch_function:
+    if kind is not torch.Tensor and kind.__torch_function__ is not private.no_torch_function:
         return f"a tensor of the subclass {kind.__name__}"
     return tensors.why_not_plain(tensor)
 
@@ -31,30 +30,30 @@ def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 
 def tensor_row(name: str, tensor: torch.Tensor, dynamic: int | None) -> tuple:
     meta = tensors.meta_of(tensor)
-    return name, meta, _private.storage_id(tensor), tensor.is_inference(), dynamic
+    return name, meta, private.storage_id(tensor), tensor.is_inference(), dynamic
 
 
 def why_intercepted() -> str:
     """What wants to see each operator of this thread, and would miss those of compiled code."""
-    if _private.transform_depth() or _private.dual_level() >= 0:
+    if private.transform_depth() or private.dual_level() >= 0:
         return "a call under a function transform"
-    if _private.is_jit_tracing():
+    if private.is_jit_tracing():
         return "a call under torch.jit.trace"
-    modes = _private.function_modes() if _private.is_function_mode_on() else ()
-    if _private.dispatch_mode_count() or any(type(m) is not _private.DeviceContext for m in modes):
+    modes = private.function_modes() if private.is_function_mode_on() else ()
+    if private.dispatch_mode_count() or any(type(m) is not private.DeviceContext for m in modes):
         return "a call under a mode that watches operators"
     return ""
 
 
 def settings() -> tuple:
-    device = torch.get_default_device() if _private.is_function_mode_on() else _CPU
+    device = torch.get_default_device() if private.is_function_mode_on() else _CPU
     told = scopes.current_settings(torch.is_grad_enabled())
     return *told, torch.is_inference_mode_enabled(), device
 
 
 def setting_facts() -> tuple[Fact, ...]:
     """Those that the cache has no field for."""
-    flags = ambient.kernel_flags() | {"autocast on an accelerator": _private.any_autocast_enabled()}
+    flags = ambient.kernel_flags() | {"autocast on an accelerator": private.any_autocast_enabled()}
     return tuple([("settings", name, value) for name, value in flags.items()])
 
 
@@ -81,7 +80,7 @@ class Arguments:
             self._parts.append((None, [value]))
             self._add_leaf(name, value)
             return
-        leaves, structure = _private.pytree.tree_flatten(value)
+        leaves, structure = private.pytree.tree_flatten(value)
         self._parts.append((structure, leaves))
         self._facts.append((name, "structure", structure))
         for at, leaf in enumerate(leaves):
@@ -110,7 +109,7 @@ class Arguments:
             return
         dynamic = _EVERY_SIZE if self._is_dynamic else 0
         if vars(tensor):
-            for marked in _private.marked_dynamic(tensor):
+            for marked in private.marked_dynamic(tensor):
                 dynamic |= sum(1 << dimension for dimension in marked)
             for key, value in own_attributes(tensor).items():
                 if type(value) in PLAIN and key.startswith("_"):

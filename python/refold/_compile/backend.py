@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _collector, _core, _logging, _moved, _private, _recording
+from refold import _core
 from refold._compile import driver, one_graph
 from refold._compile.floats import without_symbolic_floats
 from refold._compile.inner import Inner
-from refold._fx import ambient
 from refold._fx.describe import Description
 from refold._fx.examples import example
 from refold._fx.symbols import Unsupported
-from refold._programs import warn_if_untested
+from refold._report import logs, recording
+from refold._torch import ambient, collector, moved, private
+from refold._torch.versions import warn_if_untested
 
 
 class Failed(Unsupported):
@@ -29,11 +30,11 @@ class Failed(Unsupported):
 def unless_it_fails(step: str) -> Iterator[None]:
     """If the fault is the model's, compiling the whole graph then shows it as PyTorch would."""
     # A step that fails may stop inside a scope.
-    with ambient.restored(), _private.keeping_dispatch_keys():
+    with ambient.restored(), private.keeping_dispatch_keys():
         try:
             yield
             return
-        except (Unsupported, _private.RestartAnalysis):
+        except (Unsupported, private.RestartAnalysis):
             raise
         except Exception as error:
             first_line = str(error).partition("\n")[0]
@@ -64,7 +65,7 @@ class Backend:
         self.__name__ = "refold"
         self.seconds = 0.0
         self._inner, self._min_nodes, self._pure, self._split = inner, min_nodes, pure, split
-        self._compile = _private.lookup_backend(inner)
+        self._compile = private.lookup_backend(inner)
 
     def _settings(self) -> tuple[Any, ...]:
         return (self._inner, self._min_nodes, frozenset(self._pure), self._split)
@@ -78,29 +79,29 @@ class Backend:
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
         warn_if_untested()
-        _logging.connect()
-        name, recompile = _private.frame_in_compile()
-        with _recording.graph(name):
-            _recording.note_module(module)
+        logs.connect()
+        name, recompile = private.frame_in_compile()
+        with recording.graph(name):
+            recording.note_module(module)
             if recompile:
                 # A whole stack may follow the guard that failed.
-                _recording.note_recompile(" ".join(recompile.splitlines()[0].split()))
+                recording.note_recompile(" ".join(recompile.splitlines()[0].split()))
             return self._handle(module, inputs, Inner(self._inner, self._compile, options))
 
     def _handle(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:
         if self._split or len(module.graph.nodes) >= 2 * self._min_nodes:
             try:
-                return _moved.or_else(
+                return moved.or_else(
                     lambda: self._share(module, inputs, inner),
                     lambda: inner.compile_whole(module, inputs),
                     "refold's backend compiles each graph whole",
                 )
             except Unsupported as reason:
                 _core.log(f"the graph is left whole: {reason}")
-                _recording.note_plan(None)
-                _recording.note_fallback(f"the graph is left whole: {reason}")
+                recording.note_plan(None)
+                recording.note_fallback(f"the graph is left whole: {reason}")
                 if isinstance(reason, Failed):
-                    _logging.warn(f"refold shares nothing in this graph: {reason}")
+                    logs.warn(f"refold shares nothing in this graph: {reason}")
         return inner.compile_whole(module, inputs)
 
     def _share(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:
@@ -112,12 +113,12 @@ class Backend:
             raise Unsupported(target.obstacle)
         if self._split:
             driver.require_plain_inputs(module, inputs)
-        with _recording.phase("planning"), unless_it_fails("planning"), _collector.paused():
+        with recording.phase("planning"), unless_it_fails("planning"), collector.paused():
             described = Description(without_symbolic_floats(module), self._pure, trains=trains)
             plan, _ = described.plan("torch.compile", target, self._min_nodes, lifts_numbers=True)
         self.seconds += time.perf_counter() - start
         if plan.obstacle:
-            _recording.note_fallback(f"the graph is left whole: {plan.obstacle}")
+            recording.note_fallback(f"the graph is left whole: {plan.obstacle}")
         if self._split and not plan.obstacle:
             with unless_it_fails("compiling a part of it alone"):
                 return driver.compile_functions(described, plan, inner)

@@ -15,12 +15,13 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from refold import _core, _private
+from refold import _core
 from refold._fx.copier import Copier
 from refold._fx.described import DescribedGraph
 from refold._fx.examples import fingerprint, hint, is_plain_tensor
 from refold._fx.stand_ins import StandIns
 from refold._fx.symbols import symbols_in
+from refold._torch import private
 
 
 class Body:
@@ -54,7 +55,7 @@ class Operands:
         values = [body.source.values[number] for number in numbers]
         self.examples = [value.example for value in values]
         self.symbols = symbols_in(self.examples)
-        self.is_static = [_private.is_static_input(value.node) for value in values]
+        self.is_static = [private.is_static_input(value.node) for value in values]
         # Whether it is a leaf matters only to a write.
         self.is_leaf = [
             not is_written or value.example.is_leaf
@@ -112,7 +113,7 @@ def _keeping_strides(
     }
     known = set(symbols)
     strides = {at: own for at, own in strides.items() if sympy.Tuple(*own).free_symbols <= known}
-    strides_at, count = _private.function_of(symbols, list(strides.items())), len(symbols)
+    strides_at, count = private.function_of(symbols, list(strides.items())), len(symbols)
 
     def function(*arguments: Any) -> Any:
         given = compiled(*arguments)
@@ -134,7 +135,7 @@ class _Compilation:
         }
 
     def _new_symbol(self, position: int, outer: torch.SymInt) -> torch.SymInt:
-        shapes, source = self._stand_ins.shapes, _private.LocalSource(f"size{position}")
+        shapes, source = self._stand_ins.shapes, private.LocalSource(f"size{position}")
         create = shapes.create_symbol if hint(outer) >= 2 else shapes.create_unspecified_symbol
         symbol = create(hint(outer), source, DimDynamic.DYNAMIC)
         return shapes.create_symintnode(symbol, hint=hint(outer), source=source)
@@ -187,12 +188,12 @@ class _Compilation:
             results[at] = copier.add("call_function", torch.ops.aten.detach.default, [results[at]])
         copier.graph.output((*results, *(copier.env[number] for number in written)))
         module = copier.module()
-        _private.mark_static_inputs(module, is_static)
+        private.mark_static_inputs(module, is_static)
         return module, inputs
 
     def run(self, inner: Callable[..., Any], results: list[Any]) -> Function:
         module, inputs = self._graph()
-        with _private.own_tracing_context(self._stand_ins.mode):
+        with private.own_tracing_context(self._stand_ins.mode):
             compiled = inner(module, inputs)
         guards = self._stand_ins.shapes.produce_guards_expression(list(self._own.values()))
         return Function(_keeping_strides(compiled, results, self._operands.symbols), guards)

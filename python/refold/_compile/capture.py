@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind
 
-from refold import _collector, _core, _private
+from refold import _core
 from refold._compile.arguments import Arguments, own_attributes
 from refold._compile.model import ModelView
+from refold._torch import collector, private
 from refold._trace import declarations, tensors
 from refold._trace.containers import is_same
 from refold._trace.fakes import INT64_MAX
@@ -88,7 +89,7 @@ class _Capture:
                 if symbols:
                     meta = meta._replace(sizes=sizes[0], strides=sizes[1], offset=sizes[2])
                 stand_ins[id(value)] = inputs.add_tensor(
-                    name, None, meta, _private.storage_id(value)
+                    name, None, meta, private.storage_id(value)
                 )
                 vars(stand_ins[id(value)]).update(own_attributes(value))
                 self._operands[name] = count + at
@@ -97,11 +98,11 @@ class _Capture:
 
     def _run(self, results: Results, args: tuple, kwargs: dict) -> Maker:
         session, scope = self.session, self.session.scopes.current
-        leaves, structure = _private.pytree.tree_flatten((args, kwargs))
+        leaves, structure = private.pytree.tree_flatten((args, kwargs))
         given = [(it, dict(vars(it))) for it in leaves if type(it) is tensors.TracedTensor]
         with session.python.watching():
             result = self._call.target(*args, **kwargs)
-        now, structure_now = _private.pytree.tree_flatten((args, kwargs))
+        now, structure_now = private.pytree.tree_flatten((args, kwargs))
         if structure_now != structure or any(map(operator.is_not, now, leaves)):
             session.cannot_follow("a change to a container among the arguments")
         if not all(is_same(vars(tensor), attributes) for tensor, attributes in given):
@@ -202,7 +203,7 @@ def _clear_memos(codes: dict[int, types.CodeType]) -> None:
             candidate.cache_clear()
 
 
-@_collector.paused()
+@collector.paused()
 def capture(call: Call) -> Captured:
     """Raises `CannotFollow`, `UnknownModules`, or what the model has raised."""
     running = _Capture(call)

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import fx
 
-from refold import _core, _private, _recording
+from refold import _core
 from refold._compile.body import Body, Function, Operands, compile_body, relaid
 from refold._compile.inner import Inner
 from refold._compile.table import TABLE
@@ -19,12 +19,14 @@ from refold._fx.copier import Copier
 from refold._fx.describe import Description
 from refold._fx.examples import hint, is_plain_tensor
 from refold._fx.symbols import Symbols, Unsupported
+from refold._report import recording
+from refold._torch import private
 
 
 def _require_plain(node: fx.Node, value: Any) -> None:
     """A function can only be given new examples of tensors and integers."""
     is_plain = is_plain_tensor(value) or isinstance(value, torch.SymInt | int)
-    if not (is_plain or (_private.is_wrapper_subclass(value) and not value.is_nested)):
+    if not (is_plain or (private.is_wrapper_subclass(value) and not value.is_nested)):
         raise Unsupported(f"its input {node.name} is a {type(value).__name__}")
 
 
@@ -42,11 +44,11 @@ def separated(results: Any, positions: list[int], *operands: Any) -> list[Any]:
     """The results, with a copy of each at `positions` that shares its memory with anything."""
     results = list(results)
     others = [it for at, it in enumerate(results) if at not in positions]
-    taken = {_private.storage_key(it) for it in (*operands, *others) if is_plain_tensor(it)}
+    taken = {private.storage_key(it) for it in (*operands, *others) if is_plain_tensor(it)}
     for at in positions:
-        if _private.storage_key(results[at]) in taken:
+        if private.storage_key(results[at]) in taken:
             results[at] = copy_of(results[at])
-        taken.add(_private.storage_key(results[at]))
+        taken.add(private.storage_key(results[at]))
     return results
 
 
@@ -54,8 +56,8 @@ def compile_functions(
     described: Description, plan: _core.Plan, inner: Inner, rest: Inner | None = None
 ) -> Any:
     """`rest` takes the place of `inner` for what does not repeat."""
-    _recording.note_module(described.root.module)
-    with _recording.phase("building"):
+    recording.note_module(described.root.module)
+    with recording.phase("building"):
         return _Driver(described, inner, rest or inner).build(plan).forward
 
 
@@ -67,7 +69,7 @@ class _Driver:
         self._input_storages = self._source.storages(self._source.inputs)
         self._sizes: dict[sympy.Symbol, fx.Node] = {}
         self._local: dict[Hashable, list[Function]] = {}
-        self._parts: dict[int, _recording.Part] = {}
+        self._parts: dict[int, recording.Part] = {}
         self._compiled = self._calls = 0
 
     def build(self, plan: _core.Plan) -> fx.GraphModule:
@@ -116,7 +118,7 @@ class _Driver:
         return self._sizes[symbol]
 
     def _number(self, value: float) -> fx.Node:
-        with _private.without_fake_mode(), torch.inference_mode(False):
+        with private.without_fake_mode(), torch.inference_mode(False):
             tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
         return self._copier.attribute(f"refold_number_{len(self._copier.attributes)}", tensor)
 
@@ -170,13 +172,13 @@ class _Driver:
         function = next((it for it in variants if holds(it, hints)), None)
         if function is None:
             if variants:
-                _recording.note_recompile(
+                recording.note_recompile(
                     f"{body.planned.name}: the sizes {hints} fail the guard {variants[-1].guards}"
                 )
             function = self._compile(body, operands, sizes, examples, inner)
             variants.append(function)
         if id(function) not in self._parts:
-            self._parts[id(function)] = _recording.add_part(_recording.Part(body.planned.name))
+            self._parts[id(function)] = recording.add_part(recording.Part(body.planned.name))
         if not holds(function, sizes):
             raise Unsupported(
                 f"a function's guards do not hold for its own call: {function.guards}"
@@ -191,10 +193,10 @@ class _Driver:
         examples: list[Any],
         inner: Inner,
     ) -> Function:
-        part = _recording.add_part(_recording.Part(body.planned.name))
+        part = recording.add_part(recording.Part(body.planned.name))
 
         def timed(module: fx.GraphModule, inputs: list[Any]) -> Any:
-            with _recording.compiling(part, module):
+            with recording.compiling(part, module):
                 return inner(module, inputs)
 
         function = compile_body(body, operands, sizes, examples, timed)

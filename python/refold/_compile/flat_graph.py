@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _private
-from refold._compile.capture import Captured
+from refold import _core
+from refold._emit.graphs import GraphBuilder, Shared, Value, append_node
+from refold._torch import private
 from refold._trace.fakes import Fakes
-from refold._trace.graphs import GraphBuilder, Shared, Value, append_node
 from refold._trace.scopes import Scope
 
 
@@ -22,13 +22,18 @@ class _Computed(torch.autograd.Function):
 
 
 class FlatGraph(GraphBuilder):
-    """`positions` says which operand of the call each input takes."""
+    """`inputs` names the program's inputs that it takes."""
 
     checked_casts = frozenset()
 
-    def __init__(self, captured: Captured, fakes: Fakes, weights: list[torch.Tensor]) -> None:
-        program = captured.program
-        super().__init__(Shared(program, captured.scopes, fakes), captured.scopes[0])
+    def __init__(
+        self,
+        program: _core.TracedProgram,
+        scopes: list[Scope],
+        fakes: Fakes,
+        weights: dict[str, bool],
+    ) -> None:
+        super().__init__(Shared(program, scopes, fakes), scopes[0])
         self._written = {storage for _, storage in program.written()}
         # For each open scope, the one around it, and the node that has opened an autocast.
         self._open: list[tuple[Scope, fx.Node | None]] = []
@@ -37,27 +42,26 @@ class FlatGraph(GraphBuilder):
         inputs = {}
         with fakes.shape_env.suppress_guards():
             for value in values:
-                at = captured.operands[value.name]
                 if value.meta < 0 and type(size := fakes.value(value.scalar)) is int:
                     self._nodes[value] = size
                     continue
-                is_weight = at < len(weights)
-                meta = self._set_value({}, value, is_weight and weights[at].is_leaf)
+                is_weight = value.name in weights
+                meta = self._set_value({}, value, is_weight and weights[value.name])
                 node = self._nodes[value] = self.add_placeholder(value.name, meta)
-                inputs[node] = at, is_weight, value.scalar == value.name
+                inputs[node] = value.name, is_weight, value.scalar == value.name
             self.trains = False
             self.add_nodes(nodes, 0, len(nodes), None)
-        self._move_to(captured.scopes[0])
+        self._move_to(scopes[0])
         self.finish(tuple(self.argument(outputs)))
         for node, (_, _, is_symbol) in list(inputs.items()):
             if not (node.users or is_symbol):
                 self.graph.erase_node(node)
                 del inputs[node]
-        self.positions = [at for at, _, _ in inputs.values()]
+        self.inputs = [name for name, _, _ in inputs.values()]
         self.examples = [node.meta["val"] for node in inputs]
         # Its Python code is generated only if the graph is compiled whole.
-        self.module = _private.LazyGraphModule(self.attributes, self.graph)
-        _private.mark_static_inputs(self.module, [is_weight for _, is_weight, _ in inputs.values()])
+        self.module = private.LazyGraphModule(self.attributes, self.graph)
+        private.mark_static_inputs(self.module, [is_weight for _, is_weight, _ in inputs.values()])
 
     def _set_value(self, meta: dict, value: Value, is_leaf: bool = False) -> dict:
         fakes = self._shared.fakes
@@ -108,13 +112,13 @@ class FlatGraph(GraphBuilder):
                 break
             self._scope, opener = self._open.pop()
             if opener is None:
-                self._marker(_private.set_grad_enabled, self._scope.grad_enabled)
+                self._marker(private.set_grad_enabled, self._scope.grad_enabled)
             else:
-                self._marker(_private.exit_autocast, opener)
+                self._marker(private.exit_autocast, opener)
         if self._scope.grad_enabled != wanted.grad_enabled:
-            self._marker(_private.set_grad_enabled, wanted.grad_enabled)
+            self._marker(private.set_grad_enabled, wanted.grad_enabled)
             self._open.append((self._scope, None))
             self._scope = self._scope._replace(grad_enabled=wanted.grad_enabled)
         for arguments in wanted.autocasts[len(self._scope.autocasts) :]:
-            self._open.append((self._scope, self._marker(_private.enter_autocast, *arguments)))
+            self._open.append((self._scope, self._marker(private.enter_autocast, *arguments)))
             self._scope = self._scope._replace(autocasts=(*self._scope.autocasts, arguments))

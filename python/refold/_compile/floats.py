@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _private
+from refold import _core
 from refold._compile.table import TABLE
-from refold._fx.ambient import dtype_name
 from refold._fx.examples import example
 from refold._fx.observer import Observer
 from refold._fx.symbols import Unsupported
 from refold._fx.watcher import operator_name
+from refold._torch import private
+from refold._torch.ambient import dtype_name
 
 
 def _is_read_float(node: fx.Node) -> bool:
@@ -55,7 +56,7 @@ class _Uses:
 
 def _fixed(node: fx.Node) -> float:
     value, name = example(node), node.all_input_nodes[0].name
-    frame = getattr(_private.CompileContext.current_compile_id(), "frame_id", None)
+    frame = getattr(private.CompileContext.current_compile_id(), "frame_id", None)
     if TABLE.fixed_floats.setdefault((frame, name), value.node.hint) != value.node.hint:
         raise Unsupported(f"the float {name} changes between calls")
     return float(value)
@@ -96,5 +97,5 @@ def without_symbolic_floats(module: fx.GraphModule) -> fx.GraphModule:
                 env[node] = float(value)
                 continue
             env[node] = graph.node_copy(node, env.__getitem__)
-            _private.copy_input_source(node, env[node])
-    return _private.with_graph(module, graph, _private.children(module))
+            private.copy_input_source(node, env[node])
+    return private.with_graph(module, graph, private.children(module))

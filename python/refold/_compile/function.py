@@ -14,14 +14,18 @@ import torch
 from torch import nn
 
 import refold
-from refold import _core, _logging, _moved, _private, _recording, _stock
+from refold import _core
+from refold._api import stock
 from refold._compile import arguments, facts
 from refold._compile.arguments import Arguments
-from refold._compile.artifact import ReportingInner, make_artifact
+from refold._compile.artifact import make_artifact
 from refold._compile.capture import Call, Captured, capture
+from refold._compile.inner import ReportingInner
 from refold._compile.model import ModelView
 from refold._compile.progress import Progress
-from refold._programs import warn_if_untested
+from refold._report import logs, recording
+from refold._torch import moved, private
+from refold._torch.versions import warn_if_untested
 from refold._trace import stacks
 from refold._trace.session import CannotFollow
 from refold._trace.strict import UnknownModules
@@ -103,10 +107,10 @@ class Compiled:
         if self._lacks_a_name:
             return self._run_in_pytorch(*args, **kwargs)
         with self._lock:
-            run, operands = _moved.or_else(
+            run, operands = moved.or_else(
                 lambda: self._choose(args, kwargs),
                 None if self._options.fullgraph else self._leave_to_pytorch,
-                _stock.COMPILES,
+                stock.COMPILES,
             )
         return run(*args, **kwargs) if operands is None else run(operands)
 
@@ -152,13 +156,13 @@ class Compiled:
         return torch.is_grad_enabled(), modes, given.facts({})
 
     def _compile(self, settings: tuple, given: Arguments) -> tuple[Any, tuple | None]:
-        _logging.connect()
+        logs.connect()
         warn_if_untested()
         progress = Progress(self._name)
         attempt = functools.partial(self._attempt, given, progress, [])
         self._is_compiling = True
         try:
-            with _private.compile_lock, _recording.graph(self._name), progress.shown():
+            with private.compile_lock, recording.graph(self._name), progress.shown():
                 try:
                     artifact = self._cache.find(settings, given.rows, self._facts(given), attempt)
                 except CannotFollow as reason:
@@ -182,7 +186,7 @@ class Compiled:
         if view.obstacle or view.is_lazy:
             raise CannotFollow(f"refold cannot trace {view.obstacle or 'a lazy module'}")
         if not restarts and (reason := self._cache.why_missed()):
-            _recording.note_recompile(reason)
+            recording.note_recompile(reason)
         known = self._facts(given)
         call = Call(self._target, view, weights, given, request.arguments(), request.symbols())
         try:
@@ -232,7 +236,7 @@ class Compiled:
     def _blame(self, kind: object, error: str, /, *args: Any, **kwargs: Any) -> Any:
         """If the fault is the model's, the user gets the error that it raises on real tensors."""
         result = self._target(*args, **kwargs)
-        with self._lock, _recording.graph(self._name):
+        with self._lock, recording.graph(self._name):
             self._fall_back(f"refold cannot trace code that raises {error}")
             self._refused.append(kind)
         return result
@@ -242,8 +246,8 @@ class Compiled:
             raise _core.TraceError(reason) from None
         if reason not in self._warned:
             self._warned.add(reason)
-            with _recording.graph(self._name):
-                _recording.note_fallback(reason)
+            with recording.graph(self._name):
+                recording.note_fallback(reason)
             warnings.warn(f"{reason}, so {instead}", stacklevel=stacks.depth_of_user())
 
     def _fall_back(self, reason: str) -> Callable[..., Any]:
@@ -262,5 +266,5 @@ class Compiled:
 
     def _run_in_pytorch(self, /, *args: Any, **kwargs: Any) -> Any:
         # By default, Dynamo runs stale code after a hook is added.
-        with _private.dynamo_config.patch(skip_nnmodule_hook_guards=False):
+        with private.dynamo_config.patch(skip_nnmodule_hook_guards=False):
             return self._in_pytorch(*args, **kwargs)

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _private, _recording
-from refold._fx.ambient import Ambient
+from refold import _core
+from refold._compile.progress import Progress
+from refold._report import recording
+from refold._torch import private
+from refold._torch.ambient import Ambient
 
 
 class Inner:
@@ -18,8 +21,8 @@ class Inner:
         self._compile, self._options, self._name = compile, options, name
         # Inductor's registered function takes neither a mode nor options.
         self._inductor = None
-        if compile is _private.lookup_backend("inductor"):
-            self._inductor = _private.Inductor(options.get("mode"), options.get("options"), None)
+        if compile is private.lookup_backend("inductor"):
+            self._inductor = private.Inductor(options.get("mode"), options.get("options"), None)
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any], **patches: Any) -> Any:
         """`patches` win over the user's options for Inductor."""
@@ -28,16 +31,14 @@ class Inner:
         return self._inductor(module, inputs, config_patches=patches)
 
     def compile_whole(self, module: fx.GraphModule, inputs: list[Any], **patches: Any) -> Any:
-        with _recording.compiling(_recording.add_part(_recording.Part("the whole graph")), module):
+        with recording.compiling(recording.add_part(recording.Part("the whole graph")), module):
             return self(module, inputs, **patches)
 
     def _setting(self, name: str) -> Any:
         """Of Inductor, which another backend may call too."""
         given = self._options.get("options") or {}
         chosen = given if self._inductor is None else self._inductor.config
-        return chosen.get(
-            name, functools.reduce(getattr, name.split("."), _private.inductor_config)
-        )
+        return chosen.get(name, functools.reduce(getattr, name.split("."), private.inductor_config))
 
     def traits(self, inputs: list[Any], trains: bool) -> _core.Compiler:
         is_on_gpu = any(isinstance(it, torch.Tensor) and it.device.type != "cpu" for it in inputs)
@@ -62,16 +63,59 @@ class Inner:
         return Conditions(self._compile, self._options)
 
 
+class ReportingInner(Inner):
+    """`error` is what a compiler of the user's own has raised."""
+
+    def __init__(
+        self, name: str | Callable[..., Any], options: dict[str, Any], progress: Progress
+    ) -> None:
+        super().__init__(name, private.lookup_backend(name), options)
+        self._progress, self._count = progress, 0
+        self.error: Exception | None = None
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Any], **patches: Any) -> Any:
+        self._count += 1
+        self._progress.step = f"compiling part {self._count}"
+        if self._inductor is not None:
+            lower = _lowering_under(_core.current_compile_id())
+            config = self._inductor.config | patches
+            return private.compile_fx(module, inputs, lower, config_patches=config)
+        try:
+            return super().__call__(module, inputs, **patches)
+        except Exception as error:
+            self.error = None if isinstance(self._name, str) else error
+            raise
+
+    def freezes(self) -> bool:
+        return bool(self._setting("freezing")) and not torch.is_grad_enabled()
+
+
+def _lowering_under(compile_id: str) -> Callable[..., Any]:
+    """A backward graph is lowered when it is first run, under the id of its forward's compile."""
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("is_backward") or _core.current_compile_id():
+            return private.compile_fx_inner(*args, **kwargs)
+
+        def lower_backward() -> Any:
+            _core.log("compiling the backward pass of a function")
+            return private.compile_fx_inner(*args, **kwargs)
+
+        return _core.in_backward_compile(compile_id, lower_backward)
+
+    return lower
+
+
 class Conditions:
     """All that compiled code depends on besides its graph and its operands."""
 
     def __init__(self, compile: Callable[..., Any], options: dict[str, Any]) -> None:
         # Unlike PyTorch's disk caches, these have the custom passes too, by identity.
-        configs = (_private.inductor_config, _private.autograd_config, _private.dynamo_config)
+        configs = (private.inductor_config, private.autograd_config, private.dynamo_config)
         settings = [
             {
                 name: _frozen(getattr(config, name.partition(".")[0]), name)
-                for name in _private.config_names(config)
+                for name in private.config_names(config)
             }
             for config in configs
         ]
@@ -81,8 +125,8 @@ class Conditions:
             settings,
             Ambient.now(),
             torch.get_default_device(),
-            _private.top_hooks(True),
-            _private.global_state(),
+            private.top_hooks(True),
+            private.global_state(),
         )
 
     def __eq__(self, other: object) -> bool:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from refold import _core, _private
+from refold import _core
 from refold._compile.arguments import own_attributes, tensor_row, why_not_plain
 from refold._compile.facts import PLAIN, Fact, Interned, Same
+from refold._torch import private
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -30,7 +31,7 @@ class _Reading:
         self.obstacle = ""
         self._names: dict[int, str] = {}
         self._classes: dict[type, Same] = {}
-        for name, table in _private.global_hooks().items():
+        for name, table in private.global_hooks().items():
             self.facts.append(("every module", name, self._token(table, name)))
         for path, module in roots:
             self._add_module(module, path)
@@ -177,7 +178,7 @@ class ModelView:
         if not self.obstacle:
             rows = [tensor_row(n, t, None) for n, t in zip(names, weights, strict=True)]
             self._cache.set_weights(rows)
-            self._layouts = _private.TensorGuards(
+            self._layouts = private.TensorGuards(
                 *weights, dynamic_dims_sizes=None, dynamic_dims_strides=None
             )
             self._memory = _memory_of(weights)
@@ -185,4 +186,4 @@ class ModelView:
 
 def _memory_of(weights: list[torch.Tensor]) -> tuple[list[int], list[int]]:
     """It changes with a weight's offset, and with what it shares its memory with."""
-    return list(map(_private.storage_id, weights)), list(map(torch.Tensor.data_ptr, weights))
+    return list(map(private.storage_id, weights)), list(map(torch.Tensor.data_ptr, weights))

@@ -5,10 +5,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from refold import _core, _private, _recording
+from refold import _core
 from refold._compile.inner import Inner
-from refold._fx import one_graph
+from refold._emit import one_graph
 from refold._fx.describe import Description
+from refold._report import recording
+from refold._torch import private
 
 # A compiled body can return an operand, or one buffer twice: a result that is also saved for the
 # backward pass, or `x` and `x * 1`. Inductor takes each for new memory that it may write over.
@@ -21,7 +23,7 @@ _SEPARATE_BUFFERS = {
 
 def _identifier() -> str:
     """Unique within one tracing context, and the same in each process for PyTorch's disk caches."""
-    context = _private.TracingContext.try_get()
+    context = private.TracingContext.try_get()
     count = (
         _outside_dynamo
         if context is None
@@ -39,13 +41,13 @@ def _safe_gradients() -> Iterator[None]:
 
     The backward pass is compiled at once, so that these settings need not outlast the compile.
     """
-    with _private.autograd_config.patch(
+    with private.autograd_config.patch(
         donated_buffer=False, force_non_lazy_backward_lowering=True, enable_autograd_cache=False
     ):
         yield
     # PyTorch takes a list that was never made for one with donated buffers, and would refuse
     # `retain_graph=True`. An entry from its autograd cache could not be corrected in this way.
-    metadata = getattr(_private.TracingContext.try_get(), "fw_metadata", None)
+    metadata = getattr(private.TracingContext.try_get(), "fw_metadata", None)
     if metadata is not None and metadata.bw_donated_idxs is None:
         metadata.bw_donated_idxs = []
 
@@ -53,10 +55,10 @@ def _safe_gradients() -> Iterator[None]:
 def compile_one_graph(
     described: Description, plan: _core.Plan, inputs: list[Any], inner: Inner, trains: bool
 ) -> Any:
-    with _recording.phase("building"):
+    with recording.phase("building"):
         module = one_graph.apply(described, plan, _identifier, for_compiler=True)
     with (
-        _private.inductor_config.patch(_SEPARATE_BUFFERS),
+        private.inductor_config.patch(_SEPARATE_BUFFERS),
         _safe_gradients() if trains else contextlib.nullcontext(),
     ):
         return inner.compile_whole(module, inputs, **_SEPARATE_BUFFERS)

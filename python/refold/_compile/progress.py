@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from refold import _core, _recording
+from refold import _core
+from refold._report import recording
 
 _QUIET_SECONDS = 2.0
 _DOING = {"trace": "tracing", "graph": "tracing", "plan": "finding repeats", "compile": "compiling"}
@@ -22,7 +23,7 @@ class Progress:
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         self.step = _DOING[name]
-        with contextlib.closing(_core.Phase(name)), _recording.phase(_REPORTED[name]):
+        with contextlib.closing(_core.Phase(name)), recording.phase(_REPORTED[name]):
             yield
 
     @contextlib.contextmanager

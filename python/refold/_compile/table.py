@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
-from refold import _private
+from refold._torch import private
 
 
 class Table:
@@ -22,7 +22,7 @@ class Table:
         """The functions for this key, which differ in their guards. The caller may add one."""
         with self._lock:
             # `torch._dynamo.reset()` resets what is listed there, and then empties the list.
-            _private.resettable_backends[id(self)] = self
+            private.resettable_backends[id(self)] = self
             found = self._variants.setdefault(key, [])
             self._variants.move_to_end(key)
             while len(self._variants) > self.capacity:

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _copies, _core, _private
+from refold import _core
+from refold._emit import copies
 from refold._fx.examples import EXAMPLE_KEYS, INT64
+from refold._torch import private
 
 _SPELLED_BY_REPR = (torch.dtype, torch.layout, torch.memory_format, type(Ellipsis), bytes)
 
@@ -51,7 +53,7 @@ class Arguments:
             return ""
         return ", ".join(
             f"{key}={' '.join(map(spelling, self._items(value)))}"
-            for key, value in sorted(_copies.without_record(meta).items())
+            for key, value in sorted(copies.without_record(meta).items())
             if key not in _NOT_ANNOTATIONS and not (key == "custom" and not value)
         )
 
@@ -87,7 +89,7 @@ class Arguments:
             return value if value in INT64 else _core.Spelled(f"int {value}")
         if isinstance(value, torch.device):
             return str(value)
-        if isinstance(value, (*_SPELLED_BY_REPR, _private.OpOverload)):
+        if isinstance(value, (*_SPELLED_BY_REPR, private.OpOverload)):
             return _core.Spelled(repr(value))
         if is_enum(value):
             return _core.Spelled(f"{type(value).__module__}.{value}")

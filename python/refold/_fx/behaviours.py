@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _private
+from refold import _core
 from refold._fx import arguments
-from refold._fx.ambient import Ambient
 from refold._fx.described import Call, DescribedGraph, items_of
 from refold._fx.examples import example
 from refold._fx.observer import Behaviour, Observer, is_foreign, unknown
+from refold._torch import private
+from refold._torch.ambient import Ambient
 
 
 class Behaviours:
@@ -34,7 +35,7 @@ class Behaviours:
             seen = Behaviour(is_local=True)
         elif inner:
             seen = _of_inner_graphs(node, graph, inner)
-        elif isinstance(node.target, _private.HigherOrderOperator):
+        elif isinstance(node.target, private.HigherOrderOperator):
             seen = unknown("is a higher-order operator without a graph, so it may do anything")
         elif state.transforms:
             seen = self._observer.observe(node)
@@ -88,10 +89,10 @@ def _operand(graph: DescribedGraph, node: fx.Node) -> object:
         return None
     value = graph.values[graph.numbers[node]]
     if type(value.facts) is tuple:
-        return (value.facts[0], _private.is_view(value.example))
+        return (value.facts[0], private.is_view(value.example))
     if type(value.facts) is _core.Spelled:
         # Only a subclass's description says all about it.
-        return value.facts.text if _private.is_wrapper_subclass(value.example) else node
+        return value.facts.text if private.is_wrapper_subclass(value.example) else node
     return (type(value.facts), value.facts)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import fx
 
-from refold import _private
 from refold._fx.described import DescribedGraph
+from refold._torch import private
 
 
 class Copier:
@@ -87,7 +87,7 @@ class Copier:
         for number in self.source.inputs:
             node = self.source.values[number].node
             self.env[number] = self._copy(node, self.translate)
-            _private.copy_input_source(node, self.env[number])
+            private.copy_input_source(node, self.env[number])
 
     def copy_call(
         self,

@@ -14,14 +14,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _core, _private, _recording
+from refold import _core
 from refold._core import Effects
-from refold._fx import ambient, arguments, naming
+from refold._fx import arguments, naming
 from refold._fx.behaviours import Behaviours
 from refold._fx.described import Call, DescribedGraph, Scope, Value, items_of
 from refold._fx.examples import NO_EXAMPLE, ExampleDescriber, example
 from refold._fx.observer import Behaviour
 from refold._fx.watcher import operator_name
+from refold._report import recording
+from refold._report.naming import module_of
+from refold._torch import ambient, private
 
 _BY_RULE = _core.Observation(follows_rule=True)
 _SCOPE_TOKEN = _core.Spelled("the scope's token")
@@ -63,7 +66,7 @@ class Description:
     ) -> tuple[_core.Plan, _core.Report]:
         target.obstacle = target.obstacle or self.behaviours.obstacle
         plan, report = self.program.plan(name, target, min_nodes, lifts_numbers)
-        _recording.note_plan(report)
+        recording.note_plan(report)
         return plan, report
 
     def enter(self, state: ambient.Ambient) -> None:
@@ -99,7 +102,7 @@ class _GraphDescriber:
             elif node.op == "get_attr":
                 self._add_attribute(node)
             elif node.op == "output":
-                graph.outputs += map(self._output, _private.tree_leaves(node.args))
+                graph.outputs += map(self._output, private.tree_leaves(node.args))
             elif node not in graph.numbers:
                 self._add_call(node)
         kept = [graph.values[at].use for node, at in graph.numbers.items() if node.name in named]
@@ -171,7 +174,7 @@ class _GraphDescriber:
         if not is_by_rule:
             return self._add_observed(call)
         call.identity = ""
-        if node.target is _private.invoke_subgraph:
+        if node.target is private.invoke_subgraph:
             del call.arguments[1]
         elif node.args and isinstance(node.args[0], fx.Node):
             call.with_number = (node.target, node.args[0])
@@ -190,7 +193,7 @@ class _GraphDescriber:
                 example(used) is not NO_EXAMPLE or used.op == "get_attr"
                 for used in node.all_input_nodes
             )
-        if isinstance(node.target, _private.HigherOrderOperator):
+        if isinstance(node.target, private.HigherOrderOperator):
             return not node.kwargs
         # Python's operators have rules for sizes only.
         takes_tensor = any(torch.is_tensor(example(used)) for used in node.all_input_nodes)
@@ -308,7 +311,7 @@ class _GraphDescriber:
             call.annotation,
             node.name,
             whole.source_line(node.meta.get("stack_trace") or ""),
-            naming.module_of(node),
+            module_of(node),
             "" if seen is None else seen.doubt,
         )
         call.results = range(first, first + len(results))

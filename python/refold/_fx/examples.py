@@ -9,8 +9,9 @@ import sympy
 import torch
 from torch import fx
 
-from refold import _core, _private
-from refold._fx.ambient import dtype_name
+from refold import _core
+from refold._torch import private
+from refold._torch.ambient import dtype_name
 
 INT64 = range(-(2**63), 2**63)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -26,9 +27,9 @@ def example(node: fx.Node) -> Any:
 def is_plain_tensor(value: Any) -> bool:
     """Whether its sizes, strides and storage say all about it."""
     return (
-        type(value) in (_private.FakeTensor, torch.Tensor, torch.nn.Parameter)
+        type(value) in (private.FakeTensor, torch.Tensor, torch.nn.Parameter)
         and value.layout is torch.strided
-        and not (value.is_nested or value.is_quantized or _private.is_transformed(value))
+        and not (value.is_nested or value.is_quantized or private.is_transformed(value))
     )
 
 
@@ -46,7 +47,7 @@ def sizes_within(value: Any) -> Iterator[Any]:
     """The integers that describe a tensor, or a symbolic scalar itself."""
     if isinstance(value, SYMBOLIC):
         yield value
-    elif _private.is_wrapper_subclass(value):
+    elif private.is_wrapper_subclass(value):
         yield from (*value.shape, *value.stride())
         for inner in inner_tensors(value)[0].values():
             yield from sizes_within(inner)
@@ -59,7 +60,7 @@ def fingerprint(value: Any, spell: Callable[[Any], object]) -> tuple[Any, ...]:
     if not isinstance(value, torch.Tensor):
         return (spell(value),)
     common = (value.dtype, value.device, value.requires_grad, value.is_conj(), value.is_neg())
-    if not _private.is_wrapper_subclass(value):
+    if not private.is_wrapper_subclass(value):
         return (*common, *map(spell, extents(value)))
     held, context = inner_tensors(value)
     inner = [
@@ -123,14 +124,14 @@ class ExampleDescriber:
             if key not in self._layouts:
                 self._layouts[key] = self._layout(*key)
             if self._layouts[key] is not None:
-                return (self._layouts[key], storage or _private.storage_key(value))
+                return (self._layouts[key], storage or private.storage_key(value))
         elif isinstance(value, SYMBOLIC):
             return self._scalar(value)
         elif (
             value is None or type(value) in (bool, float) or (type(value) is int and value in INT64)
         ):
             return value
-        elif _private.is_wrapper_subclass(value):
+        elif private.is_wrapper_subclass(value):
             return _core.Spelled(f"a tensor subclass {fingerprint(value, str)}")
         # No such value crosses a boundary, so its type is all that needs to match.
         return _core.Spelled(f"a {type(value).__name__}")
@@ -142,7 +143,7 @@ class ExampleDescriber:
         return self._program.layout(name, str(device), list(rest[4:]), *rest[:4])
 
     def _scalar(self, value: Any) -> object:
-        made_as = (type(value), _private.first_expression(value))
+        made_as = (type(value), private.first_expression(value))
         if made_as not in self._spellings:
             expression = value.node.expr
             for symbol in sorted(expression.free_symbols, key=str):

@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _private
 from refold._core import Effects
-from refold._fx import ambient
 from refold._fx.arguments import is_enum
 from refold._fx.examples import NO_EXAMPLE, SYMBOLIC, example, extents, hint, is_plain_tensor
 from refold._fx.stand_ins import StandIns
 from refold._fx.watcher import AutogradWatcher, OperatorWatcher, leaves_reached, storages_within
+from refold._torch import ambient, private
 
 
 @dataclass
@@ -50,18 +49,18 @@ def unknown(doubt: str) -> Behaviour:
 
 def is_foreign(target: Any) -> bool:
     """Whether it is code of the user's, which may read state that no signature shows."""
-    if isinstance(target, str | _private.OpOverload | _private.OpOverloadPacket):
+    if isinstance(target, str | private.OpOverload | private.OpOverloadPacket):
         return False
     package = (getattr(target, "__module__", None) or "torch").partition(".")[0]
     return package not in ("torch", "_operator", "math", "builtins")
 
 
 def _has_tensor(value: Any) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for leaf in _private.tree_leaves(value))
+    return any(isinstance(leaf, torch.Tensor) for leaf in private.tree_leaves(value))
 
 
 def _metadata(value: Any) -> Any:
-    return (*extents(value), _private.storage_key(value)) if is_plain_tensor(value) else None
+    return (*extents(value), private.storage_key(value)) if is_plain_tensor(value) else None
 
 
 def _spelled(value: Any) -> Any:
@@ -119,13 +118,13 @@ class Observer:
                 result = node.target(*args, **kwargs)
 
         # Inside a transform, the scope's own autograd graph is the one that is acted on.
-        if autograd.has_acted and not _private.transform_depth():
+        if autograd.has_acted and not private.transform_depth():
             return unknown("acts on autograd's graph")
         if not takes_tensor and not _has_tensor(result):
             return self._without_tensors(node, result, operators)
-        if not _private.transform_depth() and _has_tensor(result) != _has_tensor(example(node)):
+        if not private.transform_depth() and _has_tensor(result) != _has_tensor(example(node)):
             return unknown("gives another kind of result than its example")
-        if result is None and not operators.calls and not _private.transform_depth():
+        if result is None and not operators.calls and not private.transform_depth():
             return unknown("gives nothing and runs no operator, so it may do anything")
 
         seen = Behaviour(operators.effects, result=result)
@@ -136,17 +135,17 @@ class Observer:
         if not all(is_plain_tensor(values[at]) for at in seen.written):
             return unknown("writes to something that is not a plain tensor")
         for position, item in enumerate(result if isinstance(result, tuple | list) else [result]):
-            key = _private.storage_key(item) if is_plain_tensor(item) else 0
+            key = private.storage_key(item) if is_plain_tensor(item) else 0
             for at, own in enumerate(storages):
                 if operators.aliases.get(key, key) not in own:
                     continue
-                if _private.is_wrapper_subclass(values[at]):
+                if private.is_wrapper_subclass(values[at]):
                     return unknown("gives a view of what a tensor subclass holds")
                 seen.aliases[position] = at
         self._note_calls(node, values, operators, seen)
-        if are_leaves and not _private.transform_depth():
+        if are_leaves and not private.transform_depth():
             reached = leaves_reached(
-                [it for it in _private.tree_leaves(result) if torch.is_tensor(it)]
+                [it for it in private.tree_leaves(result) if torch.is_tensor(it)]
             )
             seen.constant = [
                 at
@@ -159,10 +158,10 @@ class Observer:
         self, operands: dict[fx.Node, Any], operators: OperatorWatcher
     ) -> bool:
         """Nothing outside can see a write to memory that was made in there, without a gradient."""
-        if not _private.transform_depth():
+        if not private.transform_depth():
             return False
         self._entered += [value for used, value in operands.items() if used not in self.live]
-        taken = _private.tree_leaves([call[1:] for call in operators.calls])
+        taken = private.tree_leaves([call[1:] for call in operators.calls])
         return operators.written.isdisjoint(storages_within(self._entered)) and not any(
             torch.is_tensor(value) and value.requires_grad for value in taken
         )
@@ -173,14 +172,13 @@ class Observer:
     ) -> None:
         seen.is_local = any(it.namespace not in ("aten", "prims") for it, _, _ in operators.calls)
         if is_foreign(node.target):
-            seen.trace = repr(_private.tree_map(_spelled, operators.calls))
+            seen.trace = repr(private.tree_map(_spelled, operators.calls))
         # It may read the rest of the storage behind a view, which a boundary would not pass on.
         seen.changes_metadata |= any(
             operator.overloadpacket is torch.ops.aten.as_strided
             for operator, _, _ in operators.calls
         ) and any(
-            is_plain_tensor(it) and _private.is_view(it)
-            for it in map(example, node.all_input_nodes)
+            is_plain_tensor(it) and private.is_view(it) for it in map(example, node.all_input_nodes)
         )
         if len(operators.calls) != 1 or inspect.isfunction(node.target) or is_foreign(node.target):
             return

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from refold import _private
 from refold._fx.examples import SYMBOLIC, inner_tensors
+from refold._torch import private
 
 
 class StandIns:
@@ -15,7 +15,7 @@ class StandIns:
 
     def __init__(self, size_of: Callable[[Any], Any]) -> None:
         self.shapes = ShapeEnv()
-        self.mode = _private.FakeTensorMode(shape_env=self.shapes)
+        self.mode = private.FakeTensorMode(shape_env=self.shapes)
         self._size_of = size_of
 
     def of(self, value: Any, is_leaf: bool = True) -> Any:
@@ -23,17 +23,17 @@ class StandIns:
         if isinstance(value, SYMBOLIC):
             return self._size_of(value)
         if isinstance(value, tuple | list):
-            return _private.tree_map(self.of, value)
+            return private.tree_map(self.of, value)
         if not isinstance(value, torch.Tensor):
             return value
         with (
-            _private.outside_transforms(),
+            private.outside_transforms(),
             self.mode,
             torch.inference_mode(False),
             torch.enable_grad(),
         ):
             made = (
-                self._subclass(value) if _private.is_wrapper_subclass(value) else self._plain(value)
+                self._subclass(value) if private.is_wrapper_subclass(value) else self._plain(value)
             )
             if not value.requires_grad:
                 return made
@@ -57,7 +57,7 @@ class StandIns:
             made = made.conj()
         if value.is_neg():
             made = torch.ops.aten._neg_view(made)
-        return made.detach() if _private.is_view(made) else made
+        return made.detach() if private.is_view(made) else made
 
     def _subclass(self, value: Any) -> torch.Tensor:
         held, context = inner_tensors(value)

@@ -5,9 +5,9 @@ from typing import Any
 import sympy
 import torch
 
-from refold import _private
 from refold._fx.described import DescribedGraph
 from refold._fx.examples import is_plain_tensor, sizes_within
+from refold._torch import private
 
 
 class Unsupported(Exception):
@@ -42,7 +42,7 @@ class Symbols:
         ]
         for source in sizes:
             if isinstance(source[2], torch.SymInt):
-                for expression in (_private.first_expression(source[2]), source[2].node.expr):
+                for expression in (private.first_expression(source[2]), source[2].node.expr):
                     self._sources.setdefault(expression, source)
 
     def source(self, symbol: sympy.Symbol) -> tuple[int, int | None, torch.SymInt]:

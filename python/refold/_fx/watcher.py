@@ -11,22 +11,23 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from refold import _core, _private
+from refold import _core
 from refold._core import Effects
 from refold._fx.examples import inner_tensors, is_plain_tensor
+from refold._torch import private
 
 
 def storages_within(value: Any) -> Iterator[int]:
     """The keys of the memory behind a value, through containers, transforms and subclasses."""
-    for leaf in _private.tree_leaves(value):
+    for leaf in private.tree_leaves(value):
         if is_plain_tensor(leaf):
-            yield _private.storage_key(leaf)
-        elif _private.is_wrapper_subclass(leaf):
+            yield private.storage_key(leaf)
+        elif private.is_wrapper_subclass(leaf):
             yield id(leaf)
             yield from storages_within(inner_tensors(leaf)[0])
         elif isinstance(leaf, torch.Tensor):
-            is_wrapped = _private.is_transformed(leaf)
-            yield from storages_within(_private.untransformed(leaf)) if is_wrapped else [id(leaf)]
+            is_wrapped = private.is_transformed(leaf)
+            yield from storages_within(private.untransformed(leaf)) if is_wrapped else [id(leaf)]
 
 
 @functools.cache
@@ -39,7 +40,7 @@ def _is_off(switch: Any) -> bool:
     return isinstance(switch, int | float) and switch == 0
 
 
-class OperatorWatcher(_private.TorchDispatchMode):
+class OperatorWatcher(private.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
@@ -62,7 +63,7 @@ class OperatorWatcher(_private.TorchDispatchMode):
         return result
 
     def _note(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        schema = _private.schema(operator)
+        schema = private.schema(operator)
         given = {parameter.name: parameter.default_value for parameter in schema.arguments}
         given |= dict(zip(given, args, strict=False)) | kwargs
         marks = {p.name: p.alias_info for p in schema.arguments if p.alias_info is not None}
@@ -77,7 +78,7 @@ class OperatorWatcher(_private.TorchDispatchMode):
             self.effects |= Effects.random
         # An operator that gives and writes nothing is there for something else that it does.
         is_for_effect = operator.namespace != "aten" and not (schema.returns or written)
-        if is_for_effect or _private.effect_of(operator) is not None:
+        if is_for_effect or private.effect_of(operator) is not None:
             self.effects |= Effects.ordered
         for storage in storages_within([given.get(name) for name in written]):
             self.written.add(self.aliases.get(storage, storage))

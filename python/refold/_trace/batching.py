@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from refold import _private
+from refold._torch import private
 
 if TYPE_CHECKING:
     from refold._trace.session import Session
 
-_OPEN, _CLOSE, ADD_DIMENSION, REMOVE_DIMENSION, _LOAD = _private.vmap_markers()
+_OPEN, _CLOSE, ADD_DIMENSION, REMOVE_DIMENSION, _LOAD = private.vmap_markers()
 MARKERS = frozenset((_OPEN, _CLOSE, ADD_DIMENSION, REMOVE_DIMENSION, _LOAD))
 
 
 def unbatched(tensor: torch.Tensor) -> torch.Tensor:
-    while _private.is_batched(tensor):
-        tensor = _private.untransformed(tensor)
+    while private.is_batched(tensor):
+        tensor = private.untransformed(tensor)
     return tensor
 
 

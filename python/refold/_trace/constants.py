@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from refold import _private
+from refold._torch import private
 from refold._trace import tensors
 from refold._trace.operators import aten
 
@@ -59,7 +59,7 @@ class Constants:
 
     def _on_contents(self, args: tuple, kwargs: dict) -> tuple[tuple, dict, list] | None:
         """The arguments with contents for tensors, and their origins, if all are known."""
-        leaves, structure = _private.pytree.tree_flatten((args, kwargs))
+        leaves, structure = private.pytree.tree_flatten((args, kwargs))
         origins = []
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, torch.Tensor):
@@ -69,7 +69,7 @@ class Constants:
                 origins += self._origins[id(leaf)]
             elif isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
                 return None
-        args, kwargs = _private.pytree.tree_unflatten(leaves, structure)
+        args, kwargs = private.pytree.tree_unflatten(leaves, structure)
         return args, kwargs, origins
 
     def after_call(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
@@ -78,7 +78,7 @@ class Constants:
         is_number = all(type(size) is int and size == 1 for size in result.shape)
         if not is_number or op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
             return
-        if _private.schema(op).is_mutable or not (known := self._on_contents(args, kwargs)):
+        if private.schema(op).is_mutable or not (known := self._on_contents(args, kwargs)):
             return
         if self._session.scopes.current.autocasts or result.is_meta:
             return

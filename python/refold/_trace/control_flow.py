@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from refold import _core, _private
+from refold import _core
+from refold._torch import private
 
 if TYPE_CHECKING:
     from refold._trace.session import Session
@@ -22,7 +23,7 @@ class _Results:
 
     def flatten(self, results: Any) -> list[Any] | None:
         """None if an earlier body gave other constants or another structure."""
-        leaves, structure = _private.pytree.tree_flatten(results)
+        leaves, structure = private.pytree.tree_flatten(results)
         is_carried = [isinstance(leaf, self._carries) for leaf in leaves]
         kept = {at: leaf for at, leaf in enumerate(leaves) if not is_carried[at]}
         if self.shape not in (None, (structure, kept)):
@@ -34,7 +35,7 @@ class _Results:
         assert self.shape is not None
         (structure, kept), values = self.shape, iter(carried)
         leaves = [kept[at] if at in kept else next(values) for at in range(structure.num_leaves)]
-        return _private.pytree.tree_unflatten(leaves, structure)
+        return private.pytree.tree_unflatten(leaves, structure)
 
 
 class ControlFlow:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.export import AdditionalInputs, Dim, ShapesCollection
 
-from refold import _core, _private
+from refold import _core
+from refold._torch import private
 from refold._trace import expressions
 from refold._trace.fakes import INT64_MAX
 
@@ -22,27 +23,27 @@ def resolve(module: torch.nn.Module, args: tuple, kwargs: dict, dynamic_shapes: 
 
 
 def _marks(tensor: torch.Tensor) -> dict[int, Any]:
-    weak, strong = _private.marked_dynamic(tensor)
+    weak, strong = private.marked_dynamic(tensor)
     return dict.fromkeys(weak, Dim.AUTO) | dict.fromkeys(strong, Dim.DYNAMIC)
 
 
 def for_each_leaf(module: torch.nn.Module, args: tuple, kwargs: dict, spec: Any) -> list[Any]:
     """What is declared of each leaf of the arguments. PyTorch checks the form."""
     if not spec:
-        leaves = _private.pytree.tree_leaves((args, kwargs))
+        leaves = private.pytree.tree_leaves((args, kwargs))
         return [_marks(x) if isinstance(x, torch.Tensor) else None for x in leaves]
-    named = _private.combine_args(module, args, kwargs)
+    named = private.combine_args(module, args, kwargs)
     # PyTorch 2.13 cannot put keywords in order, which most calls do not need.
     last = list(named.items())[max(len(named) - len(kwargs), 0) :]
     is_in_order = [(k, id(v)) for k, v in last] == [(k, id(v)) for k, v in kwargs.items()]
     if not is_in_order:
-        spec = _private.normalize_dynamic_shapes(spec, module, args, kwargs)
-    wrapped = _private.pytree.tree_map_only(int, _private.IntWrapper, (args, kwargs))
-    _private.check_dynamic_shapes(_private.combine_args(module, *wrapped), spec)
+        spec = private.normalize_dynamic_shapes(spec, module, args, kwargs)
+    wrapped = private.pytree.tree_map_only(int, private.IntWrapper, (args, kwargs))
+    private.check_dynamic_shapes(private.combine_args(module, *wrapped), spec)
     if not is_in_order:
-        named, spec = _private.combine_args_in_order(module, args, kwargs, spec)
+        named, spec = private.combine_args_in_order(module, args, kwargs, spec)
     in_order = named if isinstance(spec, dict) else type(spec)(named.values())
-    return _private.flatten_dynamic_shapes(in_order, spec)
+    return private.flatten_dynamic_shapes(in_order, spec)
 
 
 @dataclass
@@ -100,7 +101,7 @@ class Declarations:
             self._problems.append(
                 f"{place} is {hint}, and is declared as {declared}. Declare {hint}"
             )
-        if not isinstance(declared, _private.DimHint) or declared.type.name == "STATIC":
+        if not isinstance(declared, private.DimHint) or declared.type.name == "STATIC":
             return hint
         kind, low, high = declared.type.name, declared.min or 0, _bound(declared.max)
         if not low <= hint <= high:
@@ -125,7 +126,7 @@ class Declarations:
         )
 
     def _named(self, hint: int, dim: Dim, place: str, source: Any) -> int | str:
-        is_derived = isinstance(dim, _private.DerivedDim)
+        is_derived = isinstance(dim, private.DerivedDim)
         root, addend = (dim.root, dim.fn(0)) if is_derived else (dim, 0)
         factor = dim.fn(1) - addend if is_derived else 1
         value, remainder = divmod(hint - addend, factor)

@@ -8,7 +8,8 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from refold import _core, _private
+from refold import _core
+from refold._torch import private
 from refold._trace import expressions
 from refold._trace.tensors import Meta
 
@@ -18,8 +19,8 @@ _META = torch.device("meta")
 
 def _bounds(low: int, high: int) -> tuple[Any, Any]:
     return (
-        -_private.int_oo if low <= -INT64_MAX else low,
-        _private.int_oo if high == INT64_MAX else high,
+        -private.int_oo if low <= -INT64_MAX else low,
+        private.int_oo if high == INT64_MAX else high,
     )
 
 
@@ -32,13 +33,13 @@ class MetaTensors:
     def new(self, key: int | None, meta: Meta) -> torch.Tensor:
         """It has a storage of its own. Equal keys promise equal metadata."""
         if key in self._templates:
-            return _private.lazy_clone(self._templates[key])
+            return private.lazy_clone(self._templates[key])
         made = torch.empty_strided(meta.sizes, meta.strides, dtype=meta.dtype, device=_META)
         if type(meta.offset) is not int or meta.offset != 0:
             made = made.as_strided(meta.sizes, meta.strides, meta.offset)
         if meta.is_conjugate or meta.is_negative:
-            _private.set_conjugate(made, meta.is_conjugate)
-            _private.set_negative(made, meta.is_negative)
+            private.set_conjugate(made, meta.is_conjugate)
+            private.set_negative(made, meta.is_negative)
         elif key is not None and torch.SymInt in map(type, meta.sizes):
             self._templates[key] = made
         return made
@@ -49,7 +50,7 @@ class Fakes:
 
     def __init__(self, store: _core.TraceStore, sources: dict[str, Any]) -> None:
         self.shape_env = ShapeEnv(tracked_fakes=[])
-        self.mode = _private.FakeTensorMode(
+        self.mode = private.FakeTensorMode(
             shape_env=self.shape_env, allow_non_fake_inputs=True, export=True
         )
         self._store, self._sources = store, sources
@@ -75,10 +76,10 @@ class Fakes:
                 value = env.create_unbacked_symfloat() if is_float else env.create_unbacked_symint()
         else:
             value = self.create_backed(
-                hint, self._sources.get(name) or _private.ConstantSource(name)
+                hint, self._sources.get(name) or private.ConstantSource(name)
             )
         if low < high and not is_float:
-            _private.constrain_symbol(env, value.node.expr, *_bounds(low, high))
+            private.constrain_symbol(env, value.node.expr, *_bounds(low, high))
         return value
 
     def create_backed(self, hint: int, source: Any) -> torch.SymInt:
@@ -115,12 +116,12 @@ class Fakes:
         else:
             data = self._made.new(number, meta)
             storages.setdefault(storage, data)
-        return _private.FakeTensor(self.mode, data, meta.device)
+        return private.FakeTensor(self.mode, data, meta.device)
 
     def add_guard(self, text: str, symbol: Callable[[str], Any]) -> None:
         """Notes a guard that is known to hold. PyTorch's solver has nothing to add to it."""
         with self.shape_env.suppress_guards():
             condition = expressions.evaluate(text, symbol)
         if isinstance(condition, torch.SymBool) and condition.node.expr is not sympy.true:
-            where = _private.SLoc("refold", None)
-            self.shape_env.guards.append(_private.ShapeGuard(condition.node.expr, where, False))
+            where = private.SLoc("refold", None)
+            self.shape_env.guards.append(private.ShapeGuard(condition.node.expr, where, False))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from refold import _private
+from refold._torch import private
 from refold._trace import stacks
 from refold._trace.containers import is_same
 from refold._trace.module_state import MISSING, ModuleState, modules_in
@@ -35,7 +35,7 @@ def _require_stateless(state: ModuleState, program: ExportedProgram) -> None:
     used = {id(tensor) for tensor in program.constants.values()}
     for assignment in state.assignments.values():
         before = assignment.before
-        is_buffer = assignment.attribute in _private.buffers(assignment.module)
+        is_buffer = assignment.attribute in private.buffers(assignment.module)
         if before is MISSING or is_same(assignment.value, before):
             continue
         # PyTorch follows an assignment to a buffer only on the outermost module.
@@ -53,16 +53,16 @@ def export_with_pytorch(
         for t, _ in state.held.tensors.values()
         if type(t) is torch.Tensor and not t.is_inference()
     ]
-    saved = [(tensor, _private.version(tensor), tensor.detach().clone()) for tensor in plain]
-    examples = _private.pytree.tree_map_only(torch.Tensor, _own_object, (args, kwargs))
+    saved = [(tensor, private.version(tensor), tensor.detach().clone()) for tensor in plain]
+    examples = private.pytree.tree_map_only(torch.Tensor, _own_object, (args, kwargs))
     try:
         with state.guarded():
             program = torch.export.export(module, *examples, dynamic_shapes=dynamic_shapes)
     finally:
         generators.restore()
         for tensor, version, contents in saved:
-            if _private.version(tensor) != version:
+            if private.version(tensor) != version:
                 tensor.detach().copy_(contents)
     _require_stateless(state, program)
-    _private.replace_parts(program, example_inputs=(args, kwargs))
+    private.replace_parts(program, example_inputs=(args, kwargs))
     return program

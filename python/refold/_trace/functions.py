@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from refold import _private
+from refold._torch import private
 from refold._trace import batching, layouts, tensors
 from refold._trace.fakes import INT64_MAX
 from refold._trace.operators import aten
@@ -109,7 +109,7 @@ def _settle_slice(tensor: Tensor, dim: int = 0, *bounds: Any) -> None:
 def _refuse_tensors_in(session: "Session", lists: Iterable[Any], function: Any) -> None:
     """PyTorch would read their values behind the tracer's back."""
     lists = [it for it in lists if isinstance(it, list | tuple)]
-    if lists and any(isinstance(leaf, Tensor) for leaf in _private.pytree.tree_leaves(lists)):
+    if lists and any(isinstance(leaf, Tensor) for leaf in private.pytree.tree_leaves(lists)):
         session.cannot_follow(f"a tensor inside the data of {function.__name__}")
 
 
@@ -127,9 +127,9 @@ def _make_tensor(session: "Session", function: Any, args: tuple, kwargs: dict) -
         options = {"dtype": like.dtype, "device": like.device, **kwargs}
     else:
         data, options = list(args), kwargs
-    leaves = _private.pytree.tree_leaves(data[0]) if len(data) == 1 else ()
+    leaves = private.pytree.tree_leaves(data[0]) if len(data) == 1 else ()
     if any(isinstance(leaf, _SYMBOLIC) for leaf in leaves):
-        return _private.tensor_of_scalars(data[0], **options)
+        return private.tensor_of_scalars(data[0], **options)
     return function(*args, **kwargs)
 
 
@@ -163,7 +163,7 @@ def function_handlers(session: "Session") -> dict[Any, Handler]:
 
     def to_number(function: Any, args: tuple, _kwargs: dict) -> Any:
         # Only this shows a class such as `torch.LongTensor` at work on its data.
-        if _private.excluded_keys().has(_private.DispatchKey.Python):
+        if private.excluded_keys().has(private.DispatchKey.Python):
             session.cannot_follow("a tensor inside the data of a new tensor")
         return function(*args)
 
@@ -174,7 +174,7 @@ def function_handlers(session: "Session") -> dict[Any, Handler]:
     def index(function: Any, args: tuple, _kwargs: dict) -> Any:
         _refuse_tensors_in(session, _index_items(args[1]), function)
         # Under vmap, a tensor of rank 0 may be a whole batch of indices.
-        leaves = _private.pytree.tree_leaves(args[1]) if session.batching.levels else ()
+        leaves = private.pytree.tree_leaves(args[1]) if session.batching.levels else ()
         if not any(id(it) in session.batching.shadows and it.dim() == 0 for it in leaves):
             return _index(function, *args)
         if not all(isinstance(leaf, Tensor) for leaf in leaves):
@@ -203,9 +203,9 @@ def function_handlers(session: "Session") -> dict[Any, Handler]:
         **dict.fromkeys(_TO_NUMBER, to_number),
         **dict.fromkeys((*_NEED_DATA, *_NEED_AUTOGRAD), refuse),
         **dict.fromkeys(_CHANGE_THE_OBJECT, on_traced_only),
-        _private.set_grad_enabled: session.scopes.set_grad_enabled,
-        _private.enter_autocast: session.scopes.enter_autocast,
-        _private.exit_autocast: session.scopes.exit_autocast,
+        private.set_grad_enabled: session.scopes.set_grad_enabled,
+        private.enter_autocast: session.scopes.enter_autocast,
+        private.exit_autocast: session.scopes.exit_autocast,
         torch.ops.higher_order.cond: session.control_flow.cond,
         torch.ops.higher_order.while_loop: session.control_flow.while_loop,
         torch.ops.higher_order.invoke_subgraph: session.control_flow.invoke_subgraph,
@@ -217,8 +217,8 @@ def function_handlers(session: "Session") -> dict[Any, Handler]:
 def function_handler(session: "Session", handlers: dict[Any, Handler], function: Any) -> Any:
     if function in handlers:
         return handlers[function]
-    is_transform = getattr(function, "__module__", "") == _private.predispatch.__name__
-    if is_transform or isinstance(function, _private.HigherOrderOperator):
+    is_transform = getattr(function, "__module__", "") == private.predispatch.__name__
+    if is_transform or isinstance(function, private.HigherOrderOperator):
         kind = (
             "a function transform other than vmap, which calls"
             if is_transform
@@ -246,11 +246,11 @@ def operator_handler(session: "Session", op: Any) -> Handler | None:
             raise RuntimeError(message)
         return bool(record(aten.item.default, (record(aten.ne.Scalar, (args[0], 0), {}),), {}))
 
-    if not isinstance(op, _private.OpOverload):
+    if not isinstance(op, private.OpOverload):
         return None
     if op is aten.lift_fresh.default:
         return session.constants.lift_literal
-    if op.namespace == "profiler" or op is _private.is_shallow_copyable:
+    if op.namespace == "profiler" or op is private.is_shallow_copyable:
         return run_untraced
     if op is aten.slice.Tensor and session.inputs.declarations.symbols:
         return slice_with_guards
@@ -260,11 +260,11 @@ def operator_handler(session: "Session", op: Any) -> Handler | None:
         return session.constants.reading(is_nonzero)
     if op is aten.item.default or torch.Tag.data_dependent_output in op.tags:
         return session.constants.reading(record)
-    names = [parameter.name for parameter in _private.schema(op).arguments]
+    names = [parameter.name for parameter in private.schema(op).arguments]
     takes_cudnn = op.namespace == "aten" and names[-1:] in (["cudnn_enable"], ["cudnn_enabled"])
     if takes_cudnn and session.is_export:
         # An export is made with cuDNN off, so that it lowers alike on every machine.
-        usual = [parameter.default_value for parameter in _private.schema(op).arguments][:-1]
+        usual = [parameter.default_value for parameter in private.schema(op).arguments][:-1]
         return lambda op, args, kwargs: record(
             op, (*args[: len(usual)], *usual[len(args) :], False), kwargs
         )

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.export.graph_signature import InputKind
 
-from refold import _core, _private
+from refold import _core
+from refold._torch import private
 from refold._trace import declarations, tensors
 
 if TYPE_CHECKING:
     from refold._trace.session import Session
 
-pytree = _private.pytree
+pytree = private.pytree
 
 CONSTANT_TYPES = (type(None), bool, int, float, str)
 _PREFIXES = {InputKind.PARAMETER: "p_", InputKind.BUFFER: "b_", InputKind.CONSTANT_TENSOR: "c_"}
@@ -48,11 +49,9 @@ def _paths(module: torch.nn.Module, args: tuple, kwargs: dict) -> list[tuple]:
 
 
 def _source(path: tuple) -> Any:
-    source = _private.LocalSource(path[0].key)
+    source = private.LocalSource(path[0].key)
     for entry in path[1:]:
-        kind = (
-            _private.AttrSource if isinstance(entry, pytree.GetAttrKey) else _private.GetItemSource
-        )
+        kind = private.AttrSource if isinstance(entry, pytree.GetAttrKey) else private.GetItemSource
         source = kind(source, _key_of(entry))
     return source
 
@@ -90,7 +89,7 @@ class Inputs:
             self._session.cannot_follow(f"{target}, which is {reason}")
         stem = _NOT_IN_NAMES.sub("_", target.removeprefix("self_")).lower()
         name = self._unique(_PREFIXES[kind] + stem)
-        self.add_tensor(name, tensor, tensors.meta_of(tensor), _private.storage_id(tensor))
+        self.add_tensor(name, tensor, tensors.meta_of(tensor), private.storage_id(tensor))
         self._targets[id(tensor)] = target
         self.all.append(Input(kind, name, tensor, target))
         return self.all[-1]
@@ -98,8 +97,8 @@ class Inputs:
     def add_weights(self, modules: list[tuple[str, torch.nn.Module]]) -> None:
         """A tied weight is an input under each of its names, and the last is the one in use."""
         for kind, table in (
-            (InputKind.PARAMETER, _private.parameters),
-            (InputKind.BUFFER, _private.buffers),
+            (InputKind.PARAMETER, private.parameters),
+            (InputKind.BUFFER, private.buffers),
         ):
             for path, module in modules:
                 for name, tensor in table(module).items():
@@ -107,7 +106,7 @@ class Inputs:
                         continue
                     added = self.add_real(kind, f"{path}.{name}" if path else name, tensor)
                     if kind is InputKind.BUFFER:
-                        added.is_persistent = name not in _private.unsaved_buffers(module)
+                        added.is_persistent = name not in private.unsaved_buffers(module)
 
     def add_constant(self, tensor: torch.Tensor, is_literal: bool) -> str:
         target = self._session.state.held.tensors.get(id(tensor), (None, ""))[1]
@@ -172,9 +171,9 @@ class Inputs:
         by_position = {d % rank: declared for d, declared in by_position.items()}
 
         def part(which: Any, dimension: int) -> Any:
-            return _private.TensorPropertySource(source, which, dimension)
+            return private.TensorPropertySource(source, which, dimension)
 
-        size, stride = _private.TensorProperty.SIZE, _private.TensorProperty.STRIDE
+        size, stride = private.TensorProperty.SIZE, private.TensorProperty.STRIDE
         sizes = [
             self.declarations.size(hint, by_position.get(d), f"{place}.shape[{d}]", part(size, d))
             for d, hint in enumerate(meta.sizes)

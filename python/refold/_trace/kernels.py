@@ -6,7 +6,8 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from refold import _core, _private
+from refold import _core
+from refold._torch import private
 from refold._trace import tensors
 from refold._trace.batching import unbatched
 from refold._trace.fakes import INT64_MAX, Fakes
@@ -17,9 +18,9 @@ if TYPE_CHECKING:
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NO_KERNEL = (
-    _private.DataDependentOutput,
-    _private.DynamicOutputShape,
-    _private.UnsupportedOperator,
+    private.DataDependentOutput,
+    private.DynamicOutputShape,
+    private.UnsupportedOperator,
     NotImplementedError,
 )
 
@@ -27,7 +28,7 @@ _NO_KERNEL = (
 def _is_alias(tensor: torch.Tensor, other: Any) -> bool:
     if not isinstance(other, torch.Tensor):
         return False
-    return _private.storage_id(unbatched(tensor)) == _private.storage_id(unbatched(other))
+    return private.storage_id(unbatched(tensor)) == private.storage_id(unbatched(other))
 
 
 class FakeKernels:
@@ -64,7 +65,7 @@ class FakeKernels:
                 raise
             self._session.cannot_follow(f"{op}: {error}")
         if batches.levels:
-            made = map(id, _private.pytree.tree_leaves(traced))
+            made = map(id, private.pytree.tree_leaves(traced))
             batches.shadows.update(zip(made, fakes, strict=False))
         return traced
 
@@ -97,16 +98,16 @@ class FakeKernels:
         with session.outside():
             fakes = self._current_fakes()
             env = fakes.shape_env
-            args, kwargs = _private.pytree.tree_map(fake, (args, kwargs))
+            args, kwargs = private.pytree.tree_map(fake, (args, kwargs))
             guards_before = len(env.guards)
             try:
                 with (
                     fakes.mode,
-                    _private.PythonDispatcher(),
+                    private.PythonDispatcher(),
                     session.scopes.autocasting(),
                     session.batching.entered(fake),
                 ):
-                    results = _private.pytree.tree_leaves(op(*args, **kwargs))
+                    results = private.pytree.tree_leaves(op(*args, **kwargs))
             except (GuardOnDataDependentSymNode, *_NO_KERNEL) as error:
                 reason = str(error).partition("\n")[0]
                 session.cannot_follow(f"{op}, whose fake kernel says: {reason}")
@@ -117,8 +118,8 @@ class FakeKernels:
             finally:
                 env.pending_fresh_unbacked_symbols.clear()
             passed = list(args)
-            if isinstance(op, _private.OpOverload):
-                schema = _private.schema(op)
+            if isinstance(op, private.OpOverload):
+                schema = private.schema(op)
                 passed += [
                     kwargs.get(parameter.name) for parameter in schema.arguments[len(args) :]
                 ]

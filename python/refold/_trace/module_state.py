@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import nn
 
-from refold import _private
+from refold._torch import private
 from refold._trace import patches
 from refold._trace.containers import PLAIN, Containers, refill
 from refold._trace.patches import MISSING
@@ -95,7 +95,7 @@ def _assigning(original: Callable[..., Any]) -> Callable[..., Any]:
 def modules_in(module: nn.Module, path: str = "") -> list[tuple[str, nn.Module]]:
     """Under each of their names, with `module` first."""
     found = [(path, module)]
-    for name, child in _private.children(module).items():
+    for name, child in private.children(module).items():
         if child is not None:
             found += modules_in(child, f"{path}.{name}" if path else name)
     return found
@@ -187,7 +187,7 @@ class ModuleState:
             container is table(module)
             for module, _ in (self._attributes if owners else ())
             if id(module) in owners
-            for table in (_private.buffers, _private.parameters)
+            for table in (private.buffers, private.parameters)
         )
 
     def _restore(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from refold import _private
+from refold._torch import private
 from refold._trace import batching
 
 aten = torch.ops.aten
@@ -79,9 +79,9 @@ def _describe_function(function: Callable[..., Any]) -> Description:
 def describe(
     target: Any, handler: Callable[..., Any] | None, refuse: Callable[[str], Any]
 ) -> Description:
-    if not isinstance(target, _private.OpOverload):
+    if not isinstance(target, private.OpOverload):
         return _describe_function(target)
-    schema = _private.schema(target)
+    schema = private.schema(target)
     lists = [isinstance(result.type, torch.ListType) for result in schema.returns]
     if len(lists) > 1 and any(lists) and handler is None:
         refuse(f"{target}, which returns a list among other results")
@@ -102,7 +102,7 @@ def describe(
         [aliased(result) for result in schema.returns],
         Form.TUPLE if len(lists) > 1 else Form(len(lists) + any(lists)),
         torch.Tag.nondeterministic_seeded in target.tags,
-        has_no_result or _private.effect_of(target) is not None,
+        has_no_result or private.effect_of(target) is not None,
         target.namespace == "aten" and target.overloadpacket.__name__ in _MAY_RETURN_SELF,
         handler,
     )

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from refold import _private
+from refold._torch import private
 from refold._trace import stacks
 from refold._trace.tensors import TracedTensor
 
@@ -145,7 +145,7 @@ vars(torch.compiler)["_refold_thread"] = thread
 _GLOBAL_STATE = ("manual_seed", "seed", "set_rng_state")
 _PATCHES: list[tuple[Any, str, Callable[[Any], Any]]] = [
     (torch.nn.Module, "__call__", _call_module),
-    (_private.higher_order_utils, "_hop_compile_and_call", _routed("call_control_flow")),
+    (private.higher_order_utils, "_hop_compile_and_call", _routed("call_control_flow")),
     (builtins, "min", _extremum(torch.minimum, torch.sym_min, "max")),
     (builtins, "max", _extremum(torch.maximum, torch.sym_max, "min")),
     (math, "pow", _power),

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from refold import _private
-from refold._fx import ambient
+from refold._torch import ambient, private
 from refold._trace import disguises, stacks
 from refold._trace.containers import Containers, is_same, refill
 from refold._trace.module_state import Overlay
@@ -76,13 +75,13 @@ class PythonWatcher:
         refused = {
             torch.autograd.graph.saved_tensors_hooks.__enter__: "a checkpoint or a saving hook",
             torch.autograd.forward_ad.enter_dual_level: "forward-mode gradients",
-            _private.TorchDispatchMode.__enter__: "a dispatch mode",
+            private.TorchDispatchMode.__enter__: "a dispatch mode",
             TracedTensor.__repr__: "the text of a tensor, which depends on data",
         }
         disabled = (torch.compiler.disable(_is_installed, deep) for deep in (True, False))
         symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
         self._on_call: dict[int, Callable[[types.FrameType], None] | None] = {
-            id(_private.find_and_load.__code__): self._begin_import,
+            id(private.find_and_load.__code__): self._begin_import,
             id(torch.nn.Module.__init__.__code__): self._note_new_module,
             id(torch.nn.Module.__setstate__.__code__): self._note_new_module,
             **{id(wrapper.__code__): self._refuse_disabled for wrapper in disabled},
@@ -146,7 +145,7 @@ class PythonWatcher:
         name, session = function.__name__, self._session
         if type(function.__self__) is torch.Generator and name.endswith(("seed", "set_state")):
             session.note_failure("code that seeds the random generator")
-        homes = ("torch", _private.set_grad_enabled.__module__)
+        homes = ("torch", private.set_grad_enabled.__module__)
         is_setter = "set_" in name and function.__module__ in homes
         if is_setter and ambient.kernel_flags() != self._flags:
             session.note_failure(f"a change to PyTorch's global flags by {name}")

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from refold import _core, _private
+from refold import _core
+from refold._torch import private
 from refold._trace import stacks
 from refold._trace.containers import is_same
 from refold._trace.module_state import MISSING, ModuleState, modules_in
@@ -54,7 +55,7 @@ class _Numbering:
         keywords = [] if is_call else list(kwargs.items())
         rest = tuple(map(self._body, kwargs)) if is_call else self.of([list(k) for k in keywords])
         number = self.number((target, self.of(args), rest, scope))
-        used = _private.pytree.tree_leaves((args, [] if is_call else kwargs))
+        used = private.pytree.tree_leaves((args, [] if is_call else kwargs))
         is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
         if is_random or any(map(self.is_varying, used)):
             self.varying.update(written, (r.storage or r for r in results))
@@ -95,7 +96,7 @@ def _second_call_differs(
     first = summary(0, split, outputs[:count], [v for v in inputs if v.name in twins.values()])
     made_first = {r.storage for node in nodes[:split] for r in node[3]} - kept - {0}
     stale = (numbering.varying & (made_first | first_inputs)) - kept
-    used = _private.pytree.tree_leaves(([node[1:3] for node in nodes[split:]], outputs[count:]))
+    used = private.pytree.tree_leaves(([node[1:3] for node in nodes[split:]], outputs[count:]))
     if any(isinstance(value, _core.TracedValue) and value.storage in stale for value in used):
         return True
     if any(s in made_first for at, found in writes.items() if at >= split for s in found):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from refold import _private
+from refold._torch import private
 from refold._trace.containers import PLAIN
 from refold._trace.run import TRACED_TYPES
 from refold._trace.tensors import TracedTensor
@@ -58,7 +58,7 @@ class Results:
         if kind in (tuple, list, torch.Size):
             items = [self.maker(item) for item in value]
             return lambda outputs: kind([item(outputs) for item in items])
-        leaves, structure = _private.pytree.tree_flatten(value)
+        leaves, structure = private.pytree.tree_flatten(value)
         if not structure.is_leaf():
             flat = self.maker(leaves)
             return lambda outputs: structure.unflatten(flat(outputs))

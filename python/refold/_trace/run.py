@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from refold import _collector, _core, _private
+from refold import _core
+from refold._torch import collector, private
 from refold._trace import declarations, repeatability
 from refold._trace.containers import is_same
 from refold._trace.inputs import CONSTANT_TYPES, Input
@@ -43,8 +44,8 @@ def is_buffer_update(assignment: Assignment) -> bool:
     old: Any = assignment.before
     new = assignment.value
     return (
-        any(old is it for it in _private.buffers(assignment.module).values())
-        and assignment.attribute in _private.buffers(assignment.module)
+        any(old is it for it in private.buffers(assignment.module).values())
+        and assignment.attribute in private.buffers(assignment.module)
         and isinstance(old, torch.Tensor)
         and isinstance(new, torch.Tensor)
         and (new.dtype, new.device) == (old.dtype, old.device)
@@ -55,7 +56,7 @@ def is_buffer_update(assignment: Assignment) -> bool:
 def _refuse_if_shared(session: Session, update: Assignment) -> None:
     """The copy into the buffer would reach another name of the same tensor too."""
     for _, module in session.state.modules:
-        for name, buffer in _private.buffers(module).items():
+        for name, buffer in private.buffers(module).items():
             other = session.state.assignments.get((id(module), name))
             if buffer is update.before and (other is None or other.value is not update.value):
                 fault = f"is assigned, though it is one tensor with {name},"
@@ -90,7 +91,7 @@ def call(session: Session, module: nn.Module, args: tuple, kwargs: dict) -> tupl
     """One call of the module: the leaves of its result, and their structure."""
 
     def body() -> tuple[list[Any], Any]:
-        leaves, structure = _private.pytree.tree_flatten(module(*args, **kwargs))
+        leaves, structure = private.pytree.tree_flatten(module(*args, **kwargs))
         for leaf in leaves:
             if not isinstance(leaf, TRACED_TYPES) and type(leaf) not in CONSTANT_TYPES:
                 session.cannot_follow(f"a result of type {type(leaf).__name__}")
@@ -104,7 +105,7 @@ def has_changed(state: ModuleState) -> bool:
     return is_assigned or bool(state.changed_in_place())
 
 
-@_collector.paused()
+@collector.paused()
 def trace(
     module: nn.Module, args: tuple, kwargs: dict, dynamic_shapes: Any, *, is_for_folding: bool
 ) -> Trace:
@@ -140,7 +141,7 @@ def trace(
         program,
         session.inputs.all,
         [FromGraph if isinstance(leaf, TRACED_TYPES) else leaf for leaf in leaves],
-        _private.pytree.tree_structure((args, kwargs)),
+        private.pytree.tree_structure((args, kwargs)),
         out_spec,
         list(session.scopes.numbers),
         session.inputs.declarations,

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from refold import _core, _private
+from refold import _core
+from refold._torch import private
 
 
 class Scope(NamedTuple):
@@ -25,7 +26,7 @@ def current_settings(grad_enabled: bool) -> tuple:
 
 
 def is_autocasting() -> bool:
-    return _private.any_autocast_enabled() or torch.is_autocast_enabled("cpu")
+    return private.any_autocast_enabled() or torch.is_autocast_enabled("cpu")
 
 
 class Scopes:

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from refold import _core, _private
+from refold import _core
+from refold._torch import private
 from refold._trace import (
     expressions,
     functions,
@@ -25,12 +26,12 @@ from refold._trace.kernels import FakeKernels
 from refold._trace.module_state import ModuleState
 from refold._trace.scopes import Scopes, current_settings
 
-_LAZY_VIEWS = _private.DispatchKeySet(_private.DispatchKey.Conjugate) | _private.DispatchKeySet(
-    _private.DispatchKey.Negative
+_LAZY_VIEWS = private.DispatchKeySet(private.DispatchKey.Conjugate) | private.DispatchKeySet(
+    private.DispatchKey.Negative
 )
 
 
-class _FunctionMode(_private.ExportFunctionMode):
+class _FunctionMode(private.ExportFunctionMode):
     """Autocast and vmap tell a mode of this class about themselves, and no other."""
 
     def __init__(self, session: "Session") -> None:
@@ -84,7 +85,7 @@ class Session:
         self.lift, self.after_watched_call = self.constants.lift, self.constants.after_call
         self.handlers = functions.function_handlers(self)
         self._function_mode = _FunctionMode(self)
-        self._outer_keys = _private.included_keys(), _private.excluded_keys()
+        self._outer_keys = private.included_keys(), private.excluded_keys()
         self._is_running = False
 
     def close(self) -> None:
@@ -96,12 +97,12 @@ class Session:
         with (
             patches.intercepting(self),
             # With one, a function that was given to `torch.compile` runs as it is.
-            _private.tracing(_private.TracingContext(None)),
-            _private.NoAutograd(),
-            _private.ExcludeKeys(_LAZY_VIEWS),
+            private.tracing(private.TracingContext(None)),
+            private.NoAutograd(),
+            private.ExcludeKeys(_LAZY_VIEWS),
             self._function_mode,
         ):
-            _private.push_dispatch_mode(_DispatchMode(self.recorder))
+            private.push_dispatch_mode(_DispatchMode(self.recorder))
             self._is_running = True
             try:
                 result = self.recorder.run(body)
@@ -112,9 +113,9 @@ class Session:
                     raise
             finally:
                 self._is_running = False
-                _private.pop_dispatch_mode(None)
-                with _private.NoTorchFunction():
-                    _private.set_grad_enabled(scope.grad_enabled)
+                private.pop_dispatch_mode(None)
+                with private.NoTorchFunction():
+                    private.set_grad_enabled(scope.grad_enabled)
         if self.failure is not None:
             raise self.failure
         self.scopes.move_to(scope)
@@ -136,7 +137,7 @@ class Session:
 
     @contextlib.contextmanager
     def on_real_tensors(self) -> Iterator[None]:
-        with _private.NoTorchFunction(), _private.NoTorchDispatch(), _private.NoAutocast():
+        with private.NoTorchFunction(), private.NoTorchDispatch(), private.NoAutocast():
             yield
 
     @contextlib.contextmanager
@@ -145,9 +146,9 @@ class Session:
         patches.thread.session = None
         try:
             with (
-                _private.NoTorchFunction(),
-                _private.no_dispatch_modes(),
-                _private.ForceKeys(*self._outer_keys),
+                private.NoTorchFunction(),
+                private.no_dispatch_modes(),
+                private.ForceKeys(*self._outer_keys),
             ):
                 yield
         finally:
@@ -155,7 +156,7 @@ class Session:
 
     def following_functions(self) -> contextlib.AbstractContextManager[Any]:
         """For a handler of a function that calls the user's code: the mode is off while it runs."""
-        is_on = self._function_mode in _private.function_modes()
+        is_on = self._function_mode in private.function_modes()
         return contextlib.nullcontext() if is_on else self._function_mode
 
     def _check_assignment(self, name: str, value: Any) -> None:
@@ -197,10 +198,10 @@ class Session:
 
     def call_under_autocast(self, handler: Any, function: Any, args: tuple, kwargs: Any) -> Any:
         """The rules apply autocast, so PyTorch must not add its casts."""
-        is_scope = function in (_private.enter_autocast, _private.exit_autocast)
-        is_scope = is_scope or function is _private.set_grad_enabled
-        keeps_it = is_scope or isinstance(function, _private.HigherOrderOperator)
-        with contextlib.nullcontext() if keeps_it else _private.NoAutocast():
+        is_scope = function in (private.enter_autocast, private.exit_autocast)
+        is_scope = is_scope or function is private.set_grad_enabled
+        keeps_it = is_scope or isinstance(function, private.HigherOrderOperator)
+        with contextlib.nullcontext() if keeps_it else private.NoAutocast():
             if handler is None:
                 return function(*args, **(kwargs or {}))
             return handler(function, args, kwargs or {})
@@ -221,7 +222,7 @@ class Session:
         except NotImplementedError:
             self.cannot_follow(f"the runtime assert {condition}")
         message = f"Runtime assertion failed for expression {condition}"
-        record(_private.assert_scalar, value, message)
+        record(private.assert_scalar, value, message)
 
     def change_metadata(self, tensor: torch.Tensor, model: torch.Tensor) -> None:
         """Gives `tensor` the metadata of `model`, after an operator has changed it in place."""

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from refold import _core, _private
+from refold import _core
+from refold._torch import private
 
 
 class Meta(NamedTuple):
@@ -40,8 +41,8 @@ def why_not_plain(tensor: torch.Tensor) -> str:
     kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
-        if kind.__torch_dispatch__ is not _private.no_torch_dispatch or function not in (
-            _private.no_torch_function,
+        if kind.__torch_dispatch__ is not private.no_torch_dispatch or function not in (
+            private.no_torch_function,
             torch.Tensor.__torch_function__.__func__,
         ):
             return f"a tensor of the subclass {kind.__name__}"
@@ -60,7 +61,7 @@ def escaped() -> Exception:
 class TracedTensor(torch.Tensor):
     """It has metadata alone. The recorder knows which value of the graph it stands for."""
 
-    __torch_function__ = _private.no_torch_function
+    __torch_function__ = private.no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, *_call: object, **_keywords: object) -> Any:
@@ -93,7 +94,7 @@ def to_list(tensor: torch.Tensor) -> Any:
 def tensor_factory(described: tuple) -> Callable[[], TracedTensor]:
     meta = Meta(*described)
     make = functools.partial(
-        _private.make_wrapper_subclass,
+        private.make_wrapper_subclass,
         TracedTensor,
         meta.sizes,
         meta.strides,
@@ -111,8 +112,8 @@ def tensor_factory(described: tuple) -> Callable[[], TracedTensor]:
 
     def make_lazy_view() -> TracedTensor:
         tensor = make()
-        _private.set_conjugate(tensor, meta.is_conjugate)
-        _private.set_negative(tensor, meta.is_negative)
+        private.set_conjugate(tensor, meta.is_conjugate)
+        private.set_negative(tensor, meta.is_negative)
         return tensor
 
     return make_lazy_view

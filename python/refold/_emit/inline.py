@@ -11,12 +11,13 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from refold import _collector, _copies, _private
-from refold._inlined_values import CallValues
+from refold._emit import copies
+from refold._emit.graphs import append_node
+from refold._emit.inlined_values import CallValues
+from refold._torch import collector, private
 from refold._trace.fakes import MetaTensors
-from refold._trace.graphs import append_node
 
-Rename = Callable[[_copies.Site], _copies.Site]
+Rename = Callable[[copies.Site], copies.Site]
 # Changes the flat graph before its code is generated, which is slow.
 Tidy = Callable[[fx.Graph], None] | None
 
@@ -34,7 +35,7 @@ def _by_prefix(pairs: list[tuple[str, str]]) -> Rename:
         if a != b and shared < min(len(a), len(b)):
             prefixes[".".join(a[: len(a) - shared])] = ".".join(b[: len(b) - shared])
 
-    def rename(site: _copies.Site) -> _copies.Site:
+    def rename(site: copies.Site) -> copies.Site:
         stack = {}
         for key, (path, kind) in site[0].items():
             old = max((p for p in prefixes if f"{path}.".startswith(f"{p}.")), key=len, default="")
@@ -109,11 +110,11 @@ class _Inliner:
         is_own, target, meta = (
             module is self._source,
             node.target,
-            _copies.without_record(node.meta).copy(),
+            copies.without_record(node.meta).copy(),
         )
         name = node.name if is_own else self._fresh(node.name)
         if "nn_module_stack" in meta:
-            stack, trace = rename(_copies.site_of(node)) if rename else _copies.site_of(node)
+            stack, trace = rename(copies.site_of(node)) if rename else copies.site_of(node)
             meta.update(
                 {"nn_module_stack": dict(stack)}, **({"stack_trace": trace} if trace else {})
             )
@@ -143,15 +144,15 @@ class _Inliner:
         values: CallValues | None,
     ) -> tuple:
         body, _, *operands = fx.node.map_arg(call.args, env.__getitem__)
-        site = outer(_copies.site_of(call)) if outer else _copies.site_of(call)
+        site = outer(copies.site_of(call)) if outer else copies.site_of(call)
         names = [next(reversed(site[0].values()), ("",))[0]]
         names += [self._weights.get(getattr(operand, "name", ""), "") for operand in operands]
         first = self._first_calls.setdefault(body, names)
         by_prefix = _by_prefix([(a, b) for a, b in zip(first, names, strict=True) if a and b])
-        recorded = call.meta.get("custom", {}).get(_copies.KEY, {})
+        recorded = call.meta.get("custom", {}).get(copies.KEY, {})
 
-        def rename(site: _copies.Site) -> _copies.Site:
-            if (found := _copies.look_up(recorded, site)) is None:
+        def rename(site: copies.Site) -> copies.Site:
+            if (found := copies.look_up(recorded, site)) is None:
                 return by_prefix(site)
             return outer(found) if outer else found
 
@@ -167,23 +168,23 @@ class _Inliner:
         return self.append(body, operands, rename, CallValues(self._made, boundary))
 
 
-@_collector.paused()
+@collector.paused()
 def inline_module(
     module: fx.GraphModule, weights: dict[str, str], tidy: Tidy
 ) -> tuple[fx.GraphModule, dict[str, str]]:
     """The flat module, and the new names of the values that calls gave."""
     inliner = _Inliner(module, weights, MetaTensors())
-    with _private.without_fake_mode(), torch.no_grad():
+    with private.without_fake_mode(), torch.no_grad():
         inliner.append(module, None, None, None)
         if tidy:
             tidy(inliner.graph)
     called = {node.args[0].target for node in module.graph.nodes if is_call(node)}
-    children = {name: it for name, it in _private.children(module).items() if name not in called}
+    children = {name: it for name, it in private.children(module).items() if name not in called}
     graphs = {
         name: it for name, it in inliner.attributes.items() if isinstance(it, torch.nn.Module)
     }
     children.update({name: it for name, it in graphs.items() if "." not in name})
-    flat = _private.with_graph(module, inliner.graph, children)
+    flat = private.with_graph(module, inliner.graph, children)
     for name, value in inliner.attributes.items():
         if name not in graphs and "." not in name and not hasattr(flat, name):
             setattr(flat, name, value)
@@ -209,10 +210,10 @@ def inline(program: Any, tidy: Tidy = None) -> Any:
     ranges = dict(program.range_constraints)
     for node in module.graph.nodes:
         for symbol in (node.meta.get("unbacked_bindings") or {}).keys() - ranges.keys():
-            ranges[symbol] = _private.shape_env_of(module).var_to_range[symbol]
+            ranges[symbol] = private.shape_env_of(module).var_to_range[symbol]
     # A copy keeps all else that a program carries, such as its input guards.
     flat = copy.copy(program)
-    _private.replace_parts(
+    private.replace_parts(
         flat,
         graph_module=module,
         graph_signature=signature,

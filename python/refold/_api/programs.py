@@ -1,10 +1,8 @@
 """`analyze` and `fold` for an `ExportedProgram` or an FX graph module."""
 
 import copy
-import functools
 import hashlib
 import itertools
-import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -12,21 +10,14 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from refold import _core, _private, _recording
-from refold._fx import one_graph
+from refold import _core
+from refold._emit import one_graph
 from refold._fx.describe import Description
 from refold._fx.examples import fingerprint, is_plain_tensor
-from refold._report import Report
-
-_TESTED_VERSIONS = ("2.13", "2.14", "2.16")
-
-
-@functools.cache
-def warn_if_untested() -> None:
-    if ".".join(torch.__version__.split(".")[:2]) not in _TESTED_VERSIONS:
-        tested = ", ".join(_TESTED_VERSIONS)
-        message = f"refold is tested with PyTorch {tested}, and this is {torch.__version__}"
-        warnings.warn(message, stacklevel=7)
+from refold._report import recording
+from refold._report.report import Report
+from refold._torch import private
+from refold._torch.versions import warn_if_untested
 
 
 def _describe(program: Any, pure: Collection[str]) -> Description:
@@ -72,11 +63,11 @@ def logged(report: _core.Report) -> Report:
 
 def fold(program: Any, min_nodes: int, pure: Collection[str], lift_numbers: bool) -> Any:
     name = type(program).__name__
-    with _recording.graph(f"fold of {name}"):
-        with _recording.phase("planning"):
+    with recording.graph(f"fold of {name}"):
+        with recording.phase("planning"):
             described = _describe(program, pure)
             plan, _ = described.plan(name, _core.Target.exported(), min_nodes, lift_numbers)
-        with _recording.phase("building"):
+        with recording.phase("building"):
             return _folded(program, described, plan, f"{min_nodes}{'n' * lift_numbers}")
 
 
@@ -88,7 +79,7 @@ def _folded(program: Any, described: Description, plan: _core.Plan, settings: st
         return module
     # A copy keeps all else that a program carries, such as its input guards.
     folded = copy.copy(program)
-    _private.replace_parts(
+    private.replace_parts(
         folded,
         graph_module=module,
         graph_signature=copy.deepcopy(program.graph_signature),

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _copies, _core, _private
+from refold import _core
+from refold._emit import copies
 from refold._fx.arguments import DERIVED, LABELS
 from refold._fx.copier import Copier
 from refold._fx.describe import Description
 from refold._fx.described import DescribedGraph
 from refold._fx.symbols import Symbols
+from refold._torch import private
 
 _NUMBER = {"dtype": torch.float64, "device": torch.device("cpu")}
 
@@ -28,11 +30,11 @@ def apply(
     return _Applier(described, plan.graphs, identifier, for_compiler).build(-1)
 
 
-def _sites(graph: DescribedGraph, begin: int, end: int) -> list[_copies.Site]:
+def _sites(graph: DescribedGraph, begin: int, end: int) -> list[copies.Site]:
     """Those of a run of calls, and of the graphs that they take."""
     sites = []
     for call in graph.calls[begin:end]:
-        sites.append(_copies.site_of(call.node))
+        sites.append(copies.site_of(call.node))
         for inner in (graph.inner[n] for n in call.node.all_input_nodes if n in graph.inner):
             sites += _sites(inner, 0, len(inner.calls))
     return sites
@@ -106,7 +108,7 @@ class _GraphBuilder:
             copier.graph.output(tuple(map(copier.result, run.results)))
             return copier.module()
         copier.copy_output()
-        return _private.with_graph(source.module, copier.graph, self._children())
+        return private.with_graph(source.module, copier.graph, self._children())
 
     def _children(self) -> dict[str, Any]:
         """Those of the source, without the graphs that nothing calls any more, and the new ones."""
@@ -114,7 +116,7 @@ class _GraphBuilder:
         graphs = {node.target for node in self._source.inner if isinstance(node, fx.Node)}
         kept = {
             name: child
-            for name, child in _private.children(self._source.module).items()
+            for name, child in private.children(self._source.module).items()
             if name not in graphs or name in used
         }
         return kept | dict(self._bodies.values())
@@ -128,7 +130,7 @@ class _GraphBuilder:
     def _number_meta(self, position: int) -> dict[str, Any]:
         call = self._source.calls[position]
         beside = self._source.values[call.results[0]].example
-        with getattr(beside, "fake_mode", None) or _private.FakeTensorMode():
+        with getattr(beside, "fake_mode", None) or private.FakeTensorMode():
             return self._copier.example_meta(call.node, torch.empty((), **_NUMBER))
 
     def _body(self, number: int) -> fx.Node:
@@ -174,17 +176,17 @@ class _GraphBuilder:
 
         called = self._body(call.body)
         args = (called, called.target, *operands)
-        made = copier.add("call_function", _private.invoke_subgraph, args, name="refold_call")
+        made = copier.add("call_function", private.invoke_subgraph, args, name="refold_call")
         values = [source.values[number] for number in call.results]
         examples = tuple(value.example for value in values)
         made.meta = labels | copier.example_meta(values[0].node, examples)
         if body.run and self._applier.symbols is None and "nn_module_stack" in labels:
             first = self._applier.described.graphs[body.source]
-            copies = (
+            sites = (
                 _sites(first, body.run.begin, body.run.end),
                 _sites(source, call.begin, call.end),
             )
-            made.meta["custom"] = {**labels.get("custom", {}), _copies.KEY: _copies.record(*copies)}
+            made.meta["custom"] = {**labels.get("custom", {}), copies.KEY: copies.record(*sites)}
         for at, (number, value) in enumerate(zip(call.results, values, strict=True)):
             name = "refold_item" if value.reader is None else value.reader.name
             item = copier.add("call_function", operator.getitem, (made, at), name=name)

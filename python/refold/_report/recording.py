@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
-from refold import _core, _logging
-from refold._report import Report, Reports
+from refold import _core
+from refold._report import logs
+from refold._report.report import Report, Reports
 
 
 @dataclass
@@ -76,7 +77,7 @@ def _save(reports: Reports, folder: str) -> None:
         _core.write_file(os.fsencode(f"{stem}.txt"), f"{reports}\n")
         reports.save_html(f"{stem}.html")
     except OSError as error:
-        _logging.warn(f"the reports for REFOLD_REPORT cannot be saved: {error}")
+        logs.warn(f"the reports for REFOLD_REPORT cannot be saved: {error}")
 
 
 @contextlib.contextmanager
@@ -108,7 +109,7 @@ def _calls(module: Any) -> list[Any]:
 
 
 def _finish(current: _Graph) -> None:
-    from refold._fx.naming import module_of
+    from refold._report.naming import module_of
 
     calls = [] if current.module is None else _calls(current.module)
     # A graph that has fallen back to being compiled whole has not had its plan applied.
@@ -136,7 +137,7 @@ def _finish(current: _Graph) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _warn_once(cause: str) -> None:
-    _logging.warn(f"refold shares almost nothing of a graph with repeated modules: {cause}")
+    logs.warn(f"refold shares almost nothing of a graph with repeated modules: {cause}")
 
 
 @contextlib.contextmanager
@@ -160,17 +161,17 @@ def add_part(part: Part) -> Part:
 @contextlib.contextmanager
 def compiling(part: Part, module: Any) -> Iterator[None]:
     """Around the compiler's work on `module`. What it asks of refold is about other graphs."""
-    from refold import _private
+    from refold._torch import private
 
     note_module(module)
     part.nodes, part.origin = len(_calls(module)), _core.PartOrigin.compiled
-    hits, start = _private.disk_cache_hits(), time.perf_counter()
+    hits, start = private.disk_cache_hits(), time.perf_counter()
     try:
         with phase("compiling"), _handling(None):
             yield
     finally:
         part.seconds = time.perf_counter() - start
-    if _private.disk_cache_hits() > hits:
+    if private.disk_cache_hits() > hits:
         part.origin = _core.PartOrigin.disk_cache
 
 

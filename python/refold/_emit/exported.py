@@ -8,16 +8,17 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
 from torch.export.graph_signature import InputKind
 
-from refold import _collector, _core, _private
+from refold import _core
+from refold._emit.graphs import GraphBuilder, Shared
+from refold._torch import collector, private
 from refold._trace.declarations import Declarations
 from refold._trace.fakes import Fakes
-from refold._trace.graphs import GraphBuilder, Shared
 from refold._trace.inputs import Input
 from refold._trace.run import FromGraph, Trace
 
 _ORDER = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR, InputKind.USER_INPUT)
 _ARGUMENTS = {
-    _private.FakeTensor: specs.TensorArgument,
+    private.FakeTensor: specs.TensorArgument,
     torch.SymInt: specs.SymIntArgument,
     torch.SymFloat: specs.SymFloatArgument,
     torch.SymBool: specs.SymBoolArgument,
@@ -55,7 +56,7 @@ def _ranges(fakes: Fakes, trace: Trace, user_inputs: list[fx.Node]) -> tuple[dic
     }
     # What a `Dim` promises is kept as it was declared, with its minimum of 0 or 1.
     promised = {
-        fakes.symbol(name).node.expr: _private.ValueRanges(symbol.promised, _private.int_oo)
+        fakes.symbol(name).node.expr: private.ValueRanges(symbol.promised, private.int_oo)
         for name, symbol in declared.items()
         if symbol.kind == "named" and symbol.source
     }
@@ -69,12 +70,12 @@ def _ranges(fakes: Fakes, trace: Trace, user_inputs: list[fx.Node]) -> tuple[dic
             for expression in (size.node.expr, *size.node.expr.free_symbols):
                 known = env.bound_sympy(expression)
                 if expression in promised and known.lower <= 2:
-                    known = _private.ValueRanges(promised[expression].lower, known.upper)
+                    known = private.ValueRanges(promised[expression].lower, known.upper)
                 elif not expression.is_Symbol and len(expression.free_symbols) == 1:
                     # PyTorch's symbols start at 2, and the root of a derived size may be less.
                     least = expression.subs(lowest)
                     known = (
-                        _private.ValueRanges(min(least, known.lower), known.upper)
+                        private.ValueRanges(min(least, known.lower), known.upper)
                         if least.is_Integer
                         else known
                     )
@@ -86,7 +87,7 @@ def _is_kept(added: Input, node: fx.Node) -> bool:
     return added.kind is not InputKind.CONSTANT_TENSOR or bool(node.users)
 
 
-@_collector.paused()
+@collector.paused()
 def to_exported_program(
     trace: Trace, program: _core.TracedProgram, module: torch.nn.Module, args: tuple, kwargs: dict
 ) -> ExportedProgram:
@@ -130,7 +131,7 @@ def to_exported_program(
     user_inputs = [node for added, node in placeholders if added.kind is InputKind.USER_INPUT]
     ranges, of_data = _ranges(fakes, trace, user_inputs)
     calls = [ModuleCallEntry(path, None) for path in trace.module_paths]
-    names = _private.forward_arg_names(module, args, kwargs)
+    names = private.forward_arg_names(module, args, kwargs)
     calls[0].signature = ModuleCallSignature([], [], trace.in_spec, trace.out_spec, names)
     exported = ExportedProgram(
         builder.attributes,
@@ -141,7 +142,7 @@ def to_exported_program(
         calls,
         (args, kwargs),
         constants,
-        verifiers=[_private.TrainingIRVerifier],
+        verifiers=[private.TrainingIRVerifier],
     )
     exported.graph_module.meta["inline_constraints"] = of_data
     return exported

@@ -11,13 +11,13 @@ from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
 )
 
-from refold import _private
+from refold._torch import private
 
 
 def _scalars(value: Any, path: tuple) -> Iterator[tuple[Any, tuple]]:
     if isinstance(value, tuple | list):
         for at, item in enumerate(value):
-            yield from _scalars(item, (*path, _private.pytree.SequenceKey(at)))
+            yield from _scalars(item, (*path, private.pytree.SequenceKey(at)))
     elif isinstance(value, torch.Tensor):
         for method in ("size", "stride", "storage_offset"):
             yield from _scalars(getattr(value, method)(), (*path, CallMethodKey(method)))

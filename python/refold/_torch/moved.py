@@ -40,7 +40,7 @@ def _missed_attribute(error: Exception) -> str:
     reader = frame.f_globals.get("__name__", "")
     owner = error.obj.__name__ if isinstance(error.obj, ModuleType) else type(error.obj).__name__
     is_moved = reader.startswith("refold.") and owner.partition(".")[0] == "torch"
-    return f"{owner}.{error.name}" if is_moved or reader == "refold._private" else ""
+    return f"{owner}.{error.name}" if is_moved or reader == "refold._torch.private" else ""
 
 
 def or_else(

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from refold import _copies, _core, _private
+from refold import _core
+from refold._emit import copies
+from refold._emit.unbacked import bind_new_symbols
+from refold._torch import private
 from refold._trace.batching import MARKERS
 from refold._trace.fakes import Fakes
 from refold._trace.operators import Form, aten
 from refold._trace.scopes import Scope
-from refold._trace.unbacked import bind_new_symbols
 
 Value = _core.TracedValue
 higher_order = torch.ops.higher_order
@@ -26,9 +28,9 @@ def append_node(
     graph: fx.Graph, op: str, target: Any, args: tuple, kwargs: dict, name: str
 ) -> fx.Node:
     """A placeholder keeps its name even if that is one of Python's, as in `torch.export`."""
-    unique = _private.unique_name(graph, name)
+    unique = private.unique_name(graph, name)
     node = fx.Node(graph, name if op == "placeholder" else unique, op, target, args, kwargs)
-    _private.insert_node(graph, node)
+    private.insert_node(graph, node)
     return node
 
 
@@ -43,7 +45,7 @@ class Shared:
         self.tensor_metas: dict[int, Any] = {}
         self._graphs: dict[int, tuple] = {}
         self._sizes: dict[int, int] = {}
-        self._sites: list[_copies.Site] | None = None
+        self._sites: list[copies.Site] | None = None
 
     def graph(self, number: int) -> tuple:
         if number not in self._graphs:
@@ -59,7 +61,7 @@ class Shared:
             self._sizes[body] = sum(map(self.flat_size, self.graph(body)[1]))
         return self._sizes[body]
 
-    def sites(self, start: int, count: int) -> list[_copies.Site]:
+    def sites(self, start: int, count: int) -> list[copies.Site]:
         if self._sites is None:
             self._sites = self.program.sites()
         return self._sites[start : start + count]
@@ -110,7 +112,7 @@ class GraphBuilder:
             return meta
         meta["val"] = tensor = shared.fakes.tensor(number, value.storage, self._storages)
         if number not in shared.tensor_metas:
-            shared.tensor_metas[number] = _private.tensor_metadata(tensor)
+            shared.tensor_metas[number] = private.tensor_metadata(tensor)
         meta["tensor_meta"] = shared.tensor_metas[number]
         return meta
 
@@ -144,7 +146,7 @@ class GraphBuilder:
             meta = {key: outer.meta[key] for key in ("val", "tensor_meta") if key in outer.meta}
             with self.graph.inserting_after(last) if last else self.graph.inserting_before(None):
                 self._captured[outer] = self.add_placeholder(
-                    _private.unique_name(self.graph, outer.name), meta
+                    private.unique_name(self.graph, outer.name), meta
                 )
         return self._captured[outer]
 
@@ -179,13 +181,13 @@ class GraphBuilder:
         if kwargs:
             kwargs = {name: self.argument(argument) for name, argument in kwargs.items()}
         meta = self._meta(site)
-        if target in _READERS or not (isinstance(target, _private.OpOverload) or target in MARKERS):
+        if target in _READERS or not (isinstance(target, private.OpOverload) or target in MARKERS):
             self._nodes[results[0]] = self._add_scalar(target, args, meta)
             return
         if target in self.checked_casts:
             source = args[0].meta["val"]
             expected = {"dtype": source.dtype, "device": source.device, "layout": source.layout}
-            check = _private.assert_metadata
+            check = private.assert_metadata
             stem = "_assert_tensor_metadata_default"
             self._add(check, args[:1], expected, {**self._meta(site), "val": None}, stem)
         if form == Form.ONE:
@@ -246,10 +248,10 @@ class GraphBuilder:
         shared, own = self._shared, self._scope
         wanted, depth = shared.scopes[nodes[start][5]], len(own.autocasts) + 1
         if wanted.grad_enabled != own.grad_enabled:
-            target, leading = _private.wrap_with_set_grad_enabled, (wanted.grad_enabled,)
+            target, leading = private.wrap_with_set_grad_enabled, (wanted.grad_enabled,)
             inner_scope = own._replace(grad_enabled=wanted.grad_enabled)
         else:
-            target, leading = _private.wrap_with_autocast, wanted.autocasts[depth - 1]
+            target, leading = private.wrap_with_autocast, wanted.autocasts[depth - 1]
             inner_scope = own._replace(autocasts=wanted.autocasts[:depth])
 
         def is_inside(node: tuple) -> bool:
@@ -271,7 +273,7 @@ class GraphBuilder:
         outputs = [inner.argument(value) for value in results]
         name = shared.numbered("submod")
         self.attributes[name] = inner.finish_module(tuple(outputs))
-        stack = _copies.common_stack([node[6][1] for node in nodes[start:stop]])
+        stack = copies.common_stack([node[6][1] for node in nodes[start:stop]])
         kind = f"{type(target).__name__}.{target.__name__}"
         meta = {"nn_module_stack": stack, "torch_fn": (target.__name__, kind)}
         call = self._add(target, (*leading, self._refer_to(name, meta), *inner._captured), {}, meta)
@@ -322,13 +324,13 @@ class GraphBuilder:
         if site is not None:
             meta = self._meta(site)
         elif flat is None or first is None:
-            meta = {"nn_module_stack": _copies.common_stack(_stacks_in(self.attributes[name]))}
+            meta = {"nn_module_stack": copies.common_stack(_stacks_in(self.attributes[name]))}
         else:
             size = shared.flat_size(node)
             own = shared.sites(flat, size)
             meta = {
-                "nn_module_stack": _copies.common_stack(stack for stack, _ in own),
-                "custom": {_copies.KEY: _copies.record(shared.sites(first, size), own)},
+                "nn_module_stack": copies.common_stack(stack for stack, _ in own),
+                "custom": {copies.KEY: copies.record(shared.sites(first, size), own)},
             }
         arguments = self._refer_to(name, meta), identifier, *operands
         self._unpack(self._add(higher_order.invoke_subgraph, arguments, {}, meta), node[3])

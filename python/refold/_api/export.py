@@ -8,11 +8,12 @@ import torch
 from torch.export import AdditionalInputs, ExportedProgram
 
 import refold
-from refold import _recording
-from refold._programs import logged, warn_if_untested
-from refold._report import Report
+from refold._api.programs import logged
+from refold._emit.exported import to_exported_program
+from refold._report import recording
+from refold._report.report import Report
+from refold._torch.versions import warn_if_untested
 from refold._trace import declarations, run, stacks
-from refold._trace.exported import to_exported_program
 from refold._trace.fallback import export_with_pytorch
 from refold._trace.session import CannotFollow
 
@@ -32,13 +33,13 @@ def _trace_or_warn(
     model: torch.nn.Module, args: tuple, kwargs: dict, spec: Any, folds: bool, fallback: bool
 ) -> run.Trace | None:
     try:
-        with _recording.phase("tracing"):
+        with recording.phase("tracing"):
             return run.trace(model, args, kwargs, spec, is_for_folding=folds)
     except CannotFollow as reason:
         if not fallback:
             raise
         message = f"{reason}, so torch.export.export is used, which is slower"
-    _recording.note_fallback(message)
+    recording.note_fallback(message)
     warnings.warn(message, stacklevel=stacks.depth_of_user())
     return None
 
@@ -54,21 +55,21 @@ def export(
     args, kwargs = _checked(model, args, kwargs)
     spec = declarations.resolve(model, args, kwargs, dynamic_shapes)
     name = type(model).__name__
-    with _recording.graph(f"export of {name}"):
+    with recording.graph(f"export of {name}"):
         if trace := _trace_or_warn(model, args, kwargs, spec, fold, fallback):
             program = trace.program
             if fold:
-                with _recording.phase("planning"):
+                with recording.phase("planning"):
                     program, report = program.fold(name, _MIN_NODES, False, trace.seconds)
-                _recording.note_plan(report)
-            with _recording.phase("building"):
+                recording.note_plan(report)
+            with recording.phase("building"):
                 exported = to_exported_program(trace, program, model, args, kwargs)
         else:
-            with _recording.phase("tracing by PyTorch"):
+            with recording.phase("tracing by PyTorch"):
                 exported = export_with_pytorch(model, args, kwargs, spec)
             exported = refold.fold(exported) if fold else exported
         if not fold:
-            _recording.note_module(exported.graph_module, is_folded=False)
+            recording.note_module(exported.graph_module, is_folded=False)
     if isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes.verify(exported)
     return exported

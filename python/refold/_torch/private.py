@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from refold._moved import error_for
+from refold._torch.moved import error_for
 
 NAMES = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",

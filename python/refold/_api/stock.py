@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import refold
-from refold import _moved
+from refold._torch import moved
 
 EXPORTS = "torch.export.export is used, which is slower"
 COMPILES = "torch.compile is used, which is slower to compile"
@@ -22,7 +22,7 @@ def export(
 
         return export_with_pytorch(model, args, dict(kwargs or {}), dynamic_shapes)
 
-    program = _moved.or_else(
+    program = moved.or_else(
         guarded,
         lambda: torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes),
         EXPORTS,

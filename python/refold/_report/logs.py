@@ -6,7 +6,8 @@ import logging
 import os
 import sys
 
-from refold import _core, _moved
+from refold import _core
+from refold._torch import moved
 
 _LEVELS = (logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 _CHANNEL = "hierarchical_compile"
@@ -34,10 +35,10 @@ def _install_handler() -> None:
 
 def _torch_wants_channel() -> bool:
     if "torch" in sys.modules:
-        from refold import _private
+        from refold._torch import private
 
         consequence = "PyTorch's set_logs does not reach refold"
-        if _moved.or_else(lambda: _private.is_logged(_CHANNEL), lambda: False, consequence):
+        if moved.or_else(lambda: private.is_logged(_CHANNEL), lambda: False, consequence):
             return True
     return _CHANNEL in (name.strip(" +") for name in os.environ.get("TORCH_LOGS", "").split(","))
 

@@ -8,8 +8,9 @@ from torch import fx
 from torch.export import ExportedProgram
 
 import refold
-from refold import _collector, _private, _recording
-from refold._inline import inline, is_call
+from refold._emit.inline import inline, is_call
+from refold._report import recording
+from refold._torch import collector, private
 
 # A smaller region takes PyTorch longer to call than to lower.
 _MIN_NODES = 12
@@ -30,8 +31,8 @@ def _tidy(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if isinstance(value := node.meta.get("val"), _SYMBOLIC) and node.op == "call_function":
             is_read = node.target is torch.ops.aten.sym_size.int
-            if is_read or not isinstance(node.target, _private.OpOverload):
-                key = _private.first_expression(value) if is_read else (node.target, node.args)
+            if is_read or not isinstance(node.target, private.OpOverload):
+                key = private.first_expression(value) if is_read else (node.target, node.args)
                 if sizes.setdefault(key, node) is not node and output not in node.users:
                     node.replace_all_uses_with(sizes[key])
     for node in reversed(graph.nodes):
@@ -40,31 +41,31 @@ def _tidy(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-@_collector.paused()
+@collector.paused()
 def _lower_each_body_once(program: ExportedProgram, table: Any) -> ExportedProgram | None:
     folded = program if _has_calls(program) else refold.fold(program, min_nodes=_MIN_NODES)
     if not _has_calls(folded):
         return None
     try:
-        with _recording.phase("lowering"):
+        with recording.phase("lowering"):
             lowered = folded.run_decompositions(table)
     except Exception as error:
         # Lowering may give a body what PyTorch refuses there. A fault of the program's recurs.
-        _recording.note_plan(None)
-        _recording.note_fallback(f"the graph is lowered flat, since its bodies gave {error!r}")
+        recording.note_plan(None)
+        recording.note_fallback(f"the graph is lowered flat, since its bodies gave {error!r}")
         return None
     # The signatures of submodules name values that may have no other use.
     names_values = any(entry.signature for entry in lowered.module_call_graph[1:])
-    with _recording.phase("inlining"):
+    with recording.phase("inlining"):
         return inline(lowered, None if names_values else _tidy)
 
 
 def decompose(program: Any, table: Mapping[Any, Any] | None) -> ExportedProgram:
     if not isinstance(program, ExportedProgram):
         raise TypeError(f"expected an ExportedProgram, but got {type(program).__name__}")
-    with _recording.graph("decompose of ExportedProgram"):
-        _recording.note_module(program.graph_module, is_folded=not _has_calls(program))
+    with recording.graph("decompose of ExportedProgram"):
+        recording.note_module(program.graph_module, is_folded=not _has_calls(program))
         if (lowered := _lower_each_body_once(program, table)) is not None:
             return lowered
-        with _recording.phase("lowering"):
+        with recording.phase("lowering"):
             return (inline(program) if _has_calls(program) else program).run_decompositions(table)

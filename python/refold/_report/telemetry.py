@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from refold import _core, _logging
+from refold import _core
+from refold._report import logs
 
 
 class Handle:
@@ -39,7 +40,7 @@ def user_context(text: str) -> Handle:
 
 def add_metrics_sink(sink: Callable[[dict[str, Any]], object]) -> Handle:
     """`sink` gets the metrics of each compile when it ends, with `compile_id` and `is_backward`."""
-    _logging.connect()
+    logs.connect()
 
     def emit(compile_id: str, is_backward: bool, fields: dict[str, Any]) -> None:
         sink({**fields, "compile_id": compile_id, "is_backward": is_backward})

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from refold import _private
+from refold._torch import private
 from refold._trace.fakes import MetaTensors
 from refold._trace.tensors import meta_of
 
@@ -29,8 +29,8 @@ class CallValues:
         self._bases: dict[int, torch.Tensor] = {}
         self._symbols: dict[Any, Any] = {}
         for inner, outer in boundary:
-            if isinstance(inner, _private.FakeTensor) and isinstance(outer, _private.FakeTensor):
-                self._bases.setdefault(_private.storage_id(inner), outer)
+            if isinstance(inner, private.FakeTensor) and isinstance(outer, private.FakeTensor):
+                self._bases.setdefault(private.storage_id(inner), outer)
             for a, b in _pairs(inner, outer):
                 if isinstance(a, _SYMBOLIC) and isinstance(b, _SYMBOLIC):
                     own, theirs = a.node.expr, b.node.expr
@@ -39,7 +39,7 @@ class CallValues:
 
     def bindings(self, value: Any, bound: dict[Any, Any]) -> dict[Any, Any]:
         """A node's `unbacked_bindings`. What a call finds in its data, no other call shares."""
-        leaf = next(leaf for leaf in _private.pytree.tree_leaves(value) if leaf is not None)
+        leaf = next(leaf for leaf in private.pytree.tree_leaves(value) if leaf is not None)
         env = leaf.fake_mode.shape_env if isinstance(leaf, torch.Tensor) else leaf.node.shape_env
         for symbol in bound.keys() - self._symbols.keys():
             with env.ignore_fresh_unbacked_symbols():
@@ -53,7 +53,7 @@ class CallValues:
         return {self._symbols[symbol]: path for symbol, path in bound.items()}
 
     def copy(self, value: Any) -> Any:
-        if isinstance(value, _private.FakeTensor):
+        if isinstance(value, private.FakeTensor):
             return self._copy_tensor(value)
         if isinstance(value, tuple | list):
             return type(value)(map(self.copy, value))
@@ -64,7 +64,7 @@ class CallValues:
         return type(value)(type(node)(expression, node.shape_env, node.pytype, node.hint))
 
     def _copy_tensor(self, value: torch.Tensor) -> torch.Tensor:
-        meta, mode, storage = meta_of(value), value.fake_mode, _private.storage_id(value)
+        meta, mode, storage = meta_of(value), value.fake_mode, private.storage_id(value)
         if self._symbols:
             meta = meta._replace(
                 sizes=self.copy(meta.sizes),
@@ -73,10 +73,10 @@ class CallValues:
             )
         base = self._bases.get(storage)
         if base is not None and base.dtype is meta.dtype:
-            with _private.as_meta_tensors(mode):
+            with private.as_meta_tensors(mode):
                 data = base.detach().as_strided(meta.sizes, meta.strides, meta.offset)
         else:
             data = self._made.new(None if self._symbols else id(value), meta)
-        copied = _private.FakeTensor(mode, data, meta.device)
+        copied = private.FakeTensor(mode, data, meta.device)
         self._bases.setdefault(storage, copied)
         return copied

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from refold import _core, _private
+from refold import _core
+from refold._torch import private
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -40,23 +41,23 @@ class Ambient(NamedTuple):
             torch.is_grad_enabled(),
             tuple(
                 (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-                for device in _private.autocast_devices()
+                for device in private.autocast_devices()
             ),
             torch.autocast_decrement_nesting(),
             torch.is_autocast_cache_enabled(),
             torch.is_inference_mode_enabled(),
-            tuple(_private.attention_kernels()),
-            tuple(_private.attention_order()),
+            tuple(private.attention_kernels()),
+            tuple(private.attention_order()),
             torch.get_default_dtype(),
             (
                 torch.are_deterministic_algorithms_enabled(),
                 torch.is_deterministic_algorithms_warn_only_enabled(),
             ),
-            _private.transform_depth(),
-            _private.dual_level(),
-            _private.is_forward_grad_enabled(),
-            _private.allows_requires_grad(),
-            _private.hooks_disabled_message(),
+            private.transform_depth(),
+            private.dual_level(),
+            private.is_forward_grad_enabled(),
+            private.allows_requires_grad(),
+            private.hooks_disabled_message(),
         )
 
     def restore(self) -> None:
@@ -64,9 +65,9 @@ class Ambient(NamedTuple):
         now = Ambient.now()
         if now == self:
             return
-        _private.leave_transforms(self.transforms)
+        private.leave_transforms(self.transforms)
         for _ in range(now.dual_level - self.dual_level):
-            _private.forward_ad.exit_dual_level()
+            private.forward_ad.exit_dual_level()
         torch.set_grad_enabled(self.grad_enabled)
         for device, is_on, dtype in self.autocast:
             torch.set_autocast_enabled(device, is_on)
@@ -74,16 +75,16 @@ class Ambient(NamedTuple):
         for _ in range(now.autocast_depth - self.autocast_depth):
             torch.autocast_decrement_nesting()
         torch.set_autocast_cache_enabled(self.autocast_cache)
-        _private.choose_attention_kernels(self.attention_kernels)
-        _private.set_attention_order(list(self.attention_order))
+        private.choose_attention_kernels(self.attention_kernels)
+        private.set_attention_order(list(self.attention_order))
         torch.set_default_dtype(self.default_dtype)
-        _private.set_deterministic(self.deterministic[0], warn_only=self.deterministic[1])
-        _private.set_forward_grad_enabled(self.forward_grad_enabled)
-        _private.allow_requires_grad(self.allows_requires_grad)
+        private.set_deterministic(self.deterministic[0], warn_only=self.deterministic[1])
+        private.set_forward_grad_enabled(self.forward_grad_enabled)
+        private.allow_requires_grad(self.allows_requires_grad)
         if self.hooks_disabled is None:
-            _private.enable_hooks()
+            private.enable_hooks()
         else:
-            _private.disable_hooks(self.hooks_disabled, False)
+            private.disable_hooks(self.hooks_disabled, False)
 
     def changes_from(self, other: "Ambient") -> list[str]:
         return [name for name, a, b in zip(self._fields, self, other, strict=True) if a != b]
@@ -136,17 +137,17 @@ def fully_seen() -> frozenset[Any]:
     """The functions that have done nothing if they leave `Ambient` as it was."""
     return frozenset(
         [
-            _private.set_grad_enabled,
-            _private.choose_attention_kernels,
-            _private.enter_inference_mode,
-            _private.exit_inference_mode,
-            _private.set_forward_grad_enabled,
-            _private.set_deterministic,
-            _private.allow_requires_grad,
-            _private.disable_hooks,
-            _private.enable_hooks,
-            _private.log_api_usage,
-            _private.load_decompositions,
+            private.set_grad_enabled,
+            private.choose_attention_kernels,
+            private.enter_inference_mode,
+            private.exit_inference_mode,
+            private.set_forward_grad_enabled,
+            private.set_deterministic,
+            private.allow_requires_grad,
+            private.disable_hooks,
+            private.enable_hooks,
+            private.log_api_usage,
+            private.load_decompositions,
         ]
     )
 
@@ -161,7 +162,7 @@ def kernel_flags() -> dict[str, Any]:
             cuda.math_sdp_enabled(),
             cuda.cudnn_sdp_enabled(),
         ),
-        "attention order": _private.attention_order(),
+        "attention order": private.attention_order(),
         "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "float32 precision": (
             cuda.matmul.fp32_precision,

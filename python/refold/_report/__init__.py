@@ -1,0 +1,1 @@
+"""Reports, recording, logs and metrics."""
