@@ -86,7 +86,7 @@ Plan plan_with_inner_graphs(const Target& target) {
   root.graph.set_outputs({flat.outputs().begin(), flat.outputs().end()});
   program.set_root(program.add_graph(root.graph));
   return plan_folding(program, root.facts, target,
-                      {.min_nodes = target.compiles_pieces ? 60U : 4U});
+                      {.min_nodes = target.holds_inner_graphs ? 60U : 4U});
 }
 
 TEST(Targets, EachRefusalReasonHasACauseAndANearMiss) {
@@ -162,6 +162,31 @@ TEST(Targets, EachRefusalReasonHasACauseAndANearMiss) {
     EXPECT_GE(one.allowed.root().calls.size(), 4);
   }
   EXPECT_THROW(to_string(static_cast<RefusalReason>(next_reason)), std::out_of_range);
+}
+
+TEST(Targets, EachCapabilityLiftsItsOwnRefusalAndNoOther) {
+  using enum RefusalReason;
+  const std::tuple<bool Target::*, RefusalReason, std::string> cases[] = {
+      {&Target::writes_operands, writes_input,
+       stacked("w$ = aten.add_(state, d$); m$ = aten.abs(w$)")},
+      {&Target::returns_views, results_alias,
+       stacked("v$ = aten.t(d$); m$ = aten.abs(d$)") + ", v3, d3"},
+      {&Target::holds_data_dependence, data_dependent,
+       stacked("n$ = aten.nonzero(d$); m$ = aten.abs(d$)")},
+      {&Target::passes_live_values, unsupported_value,
+       stacked("n$ = aten.sym_size.int(d$, 0); m$ = aten.abs(d$)") + ", n2"},
+      {&Target::detaches_results, partial_gradient,
+       trained("m$ = aten.abs(z$); l$ = aten.sqrt(m$)") + ", l0, l1, l2, l3, l4, l5"},
+  };
+  for (const auto& [capability, own_reason, unused] : cases) {
+    Target target{.is_differentiated = true, .renames_symbols = true};
+    target.*capability = true;
+    for (const auto& [other, reason, text] : cases) {
+      const std::vector<Refusal> refusals = plan_for(target, text).refusals;
+      EXPECT_EQ(std::ranges::count(refusals, reason, &Refusal::reason) == 0, reason == own_reason)
+          << to_string(reason) << " with the capability for " << to_string(own_reason);
+    }
+  }
 }
 
 TEST(Functions, WhatIsNotRepeatedBecomesPieces) {

@@ -31,7 +31,7 @@ NodeSequence::NodeSequence(BodyShapes& shapes, const Program& program, const Kno
               {target.renames_symbols,
                lifts_numbers ? find_liftable(program.context(), known) : std::vector<bool>()}),
       is_taken_(graph.value_count()) {
-  if (target.compiles_pieces) weights = weights_with_inner_graphs(program, graph);
+  if (target.holds_inner_graphs) weights = weights_with_inner_graphs(program, graph);
   find_scopes();
   find_tokens();
   find_lifetimes();

@@ -56,29 +56,33 @@ class Inspection {
     const Node& node = nodes_.graph.nodes()[at];
     if (facts.failed) return failed_node;
     if (has(facts.effects, Effects::unknown)) return unknown_operator;
-    // A function may hold anything else. What it may not pass on has sealed the cuts.
-    if (target_.compiles_pieces) return std::nullopt;
-    if (is_data_dependent(nodes_, at)) return data_dependent;
+    if (!target_.holds_data_dependence && is_data_dependent(nodes_, at)) return data_dependent;
     if (!target_.holds_ordered_effects && has(facts.effects, Effects::ordered)) return effect_token;
     if (!target_.holds_draws && has(facts.effects, Effects::random)) return order_of_draws;
     if (!target_.holds_scopes && has(facts.effects, Effects::opens_scope | Effects::closes_scope))
       return splits_scope;
     for (const StorageId written : nodes_.facts.written(NodeId{at})) {
-      if (is_from_outside(nodes_.encoder.storage(written))) return writes_input;
+      if (!target_.writes_operands && is_from_outside(nodes_.encoder.storage(written)))
+        return writes_input;
     }
     const std::span<const Operand> operands = nodes_.graph.operands(node);
     for (const Operand operand : operands) {
       // Only the higher-order operators that have rules are known to work inside a body.
-      if (operand.kind() == Operand::Kind::graph && is_observed(node)) return inner_graph;
-      if (!operand.is_value() || nodes_.defined_by(operand.value()) > begin_) continue;
+      if (!target_.holds_inner_graphs && operand.kind() == Operand::Kind::graph &&
+          is_observed(node))
+        return inner_graph;
+      if (target_.passes_live_values || !operand.is_value() ||
+          nodes_.defined_by(operand.value()) > begin_)
+        continue;
       const ArgumentKind kind = nodes_.facts.value(operand.value()).kind();
       if (!is_plain_tensor(operand.value()) && kind != ArgumentKind::integer &&
           kind != ArgumentKind::sym_int) {
         return unsupported_value;
       }
     }
-    if (facts.changed_metadata && (operands.empty() || !operands[0].is_value() ||
-                                   is_from_outside(nodes_.storage(operands[0].value())))) {
+    if (!target_.holds_metadata_changes && facts.changed_metadata &&
+        (operands.empty() || !operands[0].is_value() ||
+         is_from_outside(nodes_.storage(operands[0].value())))) {
       return changes_metadata;
     }
     return std::nullopt;
@@ -127,32 +131,31 @@ class Inspection {
 
   void check_outputs() {
     const std::vector<ValueId> outputs = nodes_.outputs(copies_);
-    if (target_.compiles_pieces) return check_function_outputs(outputs);
     std::set<uint32_t> returned;
     for (const ValueId output : outputs) {
       const uint32_t producer = nodes_.defined_by(output) - 1;
       const uint32_t storage = target_.may_lose_identities
                                    ? storage_without_identities(nodes_, output, begin_)
                                    : nodes_.storage(output);
-      if (!is_plain_tensor(output)) {
+      const TensorMeta* meta = nodes_.meta(output);
+      if (!target_.passes_live_values && !is_plain_tensor(output)) {
         object(producer, RefusalReason::unsupported_value);
-      } else if (is_from_outside(storage)) {
+      } else if (meta == nullptr) {
+        continue;
+      } else if (!target_.returns_views && is_from_outside(storage)) {
         object(producer, RefusalReason::result_aliases_input);
-      } else if (!returned.insert(storage).second) {
+      } else if (!target_.returns_views && !returned.insert(storage).second) {
         object(producer, RefusalReason::results_alias);
-      } else if (nodes_.is_changed_before(output, end_)) {
+      } else if (!target_.holds_metadata_changes && nodes_.is_changed_before(output, end_)) {
         object(nodes_.changed_at[index(output)], RefusalReason::changes_metadata);
-      } else if (!target_.returns_offsets && nodes_.meta(output)->offset != 0) {
+      } else if (!target_.returns_offsets && meta->offset != 0) {
         object(producer, RefusalReason::storage_offset);
       }
     }
-    if (outputs.empty()) object(end_ - 1, RefusalReason::no_results);
-  }
-
-  void check_function_outputs(std::span<const ValueId> outputs) {
     const auto facts = std::span(nodes_.facts.nodes).subspan(begin_, copies_.length);
-    if (outputs.empty() && std::ranges::none_of(facts, &NodeFacts::write_count))
-      object(end_ - 1, RefusalReason::no_results);
+    const bool may_write_outside =
+        target_.writes_operands && std::ranges::any_of(facts, &NodeFacts::write_count);
+    if (outputs.empty() && !may_write_outside) object(end_ - 1, RefusalReason::no_results);
   }
 
   const NodeSequence& nodes_;

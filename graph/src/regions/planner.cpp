@@ -113,7 +113,9 @@ bool Planner::search_once(Draft& draft, bool is_first) {
                                              : std::optional(preview(draft.planned, &draft.facts));
   const KnownGraph known =
       so_far ? so_far->known() : KnownGraph{program_.graph(draft.planned.source), draft.facts};
-  if (!target_.compiles_pieces && known.graph.nodes().size() / 2 < options_.min_nodes) return false;
+  const bool is_too_small =
+      !target_.holds_inner_graphs && known.graph.nodes().size() / 2 < options_.min_nodes;
+  if (is_too_small && !target_.needs_pieces) return false;
 
   report_progress("finding repeats", is_first ? 0.1 : 0.9, place);
   NodeSequence nodes(table_.shapes(), program_, known, target_, options_.lift_numbers);
@@ -138,7 +140,7 @@ bool Planner::search_once(Draft& draft, bool is_first) {
   for (const Copies& family : chosen.families) add_calls(draft, round, family);
   const bool has_added = !round.calls.empty();
   merge_calls(draft.planned.calls, std::move(round.calls));
-  if (target_.compiles_pieces) plan_.pieces = plan_pieces(nodes, safety, draft.planned);
+  if (target_.needs_pieces) plan_.pieces = plan_pieces(nodes, safety, draft.planned);
   return has_added;
 }
 

@@ -95,7 +95,7 @@ std::optional<size_t> Safety::partial_gradient(std::span<const ValueId> operands
 }
 
 std::vector<Objection> Safety::partial_gradients(const EqualCopies& copies) const {
-  if (target_.compiles_pieces || (!gradients_ && !options_.find_partial_gradient)) return {};
+  if (target_.detaches_results || (!gradients_ && !options_.find_partial_gradient)) return {};
   const std::vector<ValueId> outputs = nodes_.outputs(copies);
   for (size_t copy = 0; copy < copies.starts.size(); ++copy) {
     if (const std::optional<size_t> position = partial_gradient(
@@ -120,7 +120,7 @@ std::vector<uint32_t> Safety::unreached(std::span<const ValueId> results) const 
 
 // A function detaches the results that no gradient reaches, so all its calls must agree on those.
 std::optional<Objection> Safety::remove_other_gradients(EqualCopies& copies) const {
-  if (!gradients_) return std::nullopt;
+  if (!gradients_ || !target_.detaches_results) return std::nullopt;
   const std::vector<ValueId> outputs = nodes_.outputs(copies);
   std::vector<std::vector<uint32_t>> patterns;
   patterns.reserve(copies.starts.size());
@@ -141,7 +141,7 @@ std::optional<Objection> Safety::remove_other_gradients(EqualCopies& copies) con
 }
 
 bool Safety::could_lose_effect(uint32_t begin, uint32_t end) const {
-  return !target_.compiles_pieces &&
+  return target_.may_lose_calls &&
          std::any_of(nodes_.facts.nodes.begin() + begin, nodes_.facts.nodes.begin() + end,
                      [](const NodeFacts& node) {
                        return has(node.effects, Effects::random | Effects::ordered);
@@ -168,7 +168,9 @@ std::optional<Objection> Safety::remove_lost_effects(EqualCopies& copies) const 
 }
 
 std::optional<Objection> Safety::remove_unsafe_calls(EqualCopies& copies) const {
-  return target_.compiles_pieces ? remove_other_gradients(copies) : remove_lost_effects(copies);
+  const std::optional<Objection> gradients = remove_other_gradients(copies);
+  const std::optional<Objection> effects = remove_lost_effects(copies);
+  return gradients ? gradients : effects;
 }
 
 void Safety::protect(std::span<const Run> runs, PlannedGraph& body) const {
@@ -178,7 +180,9 @@ void Safety::protect(std::span<const Run> runs, PlannedGraph& body) const {
     return std::ranges::any_of(run.operands, is_written) ||
            std::ranges::any_of(run.results, is_written);
   };
-  if (!target_.compiles_pieces || std::ranges::none_of(runs, precedes_write)) return;
+  // Where no view may be returned, such a result has been refused already.
+  const bool may_return_identities = target_.may_lose_identities && target_.returns_views;
+  if (!may_return_identities || std::ranges::none_of(runs, precedes_write)) return;
   const Run& first = runs.front();
   const auto storage_of = [&](ValueId value) { return nodes_.storage(value); };
   for (uint32_t at = 0; at < first.results.size(); ++at) {
@@ -193,7 +197,7 @@ void Safety::protect(std::span<const Run> runs, PlannedGraph& body) const {
 void Safety::protect_gradients(std::span<const Run> runs, PlannedGraph& body) const {
   const Run& first = runs.front();
   const bool has_backward = takes_gradient(first.operands);
-  if (target_.compiles_pieces) body.detached_results = unreached(first.results);
+  if (target_.detaches_results) body.detached_results = unreached(first.results);
   std::set<uint32_t> written;
   for (uint32_t at = first.begin; at < first.end; ++at) {
     for (const StorageId storage : nodes_.facts.written(NodeId{at}))
@@ -206,7 +210,7 @@ void Safety::protect_gradients(std::span<const Run> runs, PlannedGraph& body) co
     bool is_written_back = false;
     for (const Run& run : runs) {
       const uint32_t storage = nodes_.storage(run.operands[at]);
-      if (target_.compiles_pieces && nodes_.storage_defined_by[storage] > 0) {
+      if (target_.writes_to_copies && nodes_.storage_defined_by[storage] > 0) {
         // Every function that writes to it makes a copy, so the others need none.
         is_written_back |= is_written;
       } else if (has_backward && is_written) {

@@ -18,8 +18,8 @@ class Sealer {
     if (target_.has_ambient_state) {
       for (uint32_t at = 0; at < nodes_.size(); ++at) seal_around_node(at);
     }
-    if (target_.compiles_pieces) {
-      seal_unpassable_values();
+    if (target_.passes_live_values) seal_unpassable_values();
+    if (target_.needs_independent_operands) {
       seal_before_writes();
       if (target_.is_differentiated) find_write_backs();
     }
@@ -47,15 +47,14 @@ class Sealer {
   }
 
   void leave_whole(uint32_t node, std::string_view why) {
-    if (!target_.compiles_pieces || !seals_.obstacle.empty()) return;
+    if (!target_.needs_independent_operands || !seals_.obstacle.empty()) return;
     const Node& cause = nodes_.graph.nodes()[node];
     const std::string_view line = cause.location != nullptr ? cause.location->source : "";
     seals_.obstacle =
         fmt::format("{} {}{}{}", cause.op->name(), why, line.empty() ? "" : " at ", line);
   }
 
-  // Inside vmap, metadata hides a dimension. A function enters the scopes around it again, and
-  // needs the node that leaves each.
+  // Inside vmap, metadata hides a dimension.
   void seal_scopes() {
     std::vector<uint32_t> open;
     for (uint32_t at = 0; at <= nodes_.size(); ++at) {
@@ -66,7 +65,7 @@ class Sealer {
         const Node& opener = nodes_.graph.nodes()[open.back()];
         const ScopeKind kind =
             is_observed(opener) ? opener.observation->scope : ScopeKind::transform;
-        if (kind > target_.enters || (is_end && target_.compiles_pieces))
+        if (kind > target_.enters || (is_end && target_.needs_closed_scopes))
           seal(open.back() + 1, at + 1, RefusalReason::splits_scope, open.back());
         open.pop_back();
         if (!is_end) break;
@@ -91,7 +90,7 @@ class Sealer {
       const uint32_t storage = nodes_.storage(operand.value());
       if (nodes_.storage_defined_by[storage] == 0)
         leave_whole(at, is_unknown ? "may do anything to an input" : "changes an input's metadata");
-      if (spoils_examples || target_.compiles_pieces)
+      if (spoils_examples || target_.passes_live_values)
         seal(nodes_.storage_defined_by[storage], storage_used_until(storage), reason, at);
       // It may differentiate all that leads to it, as `torch.autograd.grad` does.
       if (is_unknown && meta->requires_grad && target_.is_differentiated) {

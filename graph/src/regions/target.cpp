@@ -42,9 +42,24 @@ Target Target::functions(const Compiler& compiler) {
               compiler, compiler.records_cuda_graphs
                             ? "a CUDA graph would copy the weights of each call of a body"
                             : ""),
-          .compiles_pieces = true,
           .is_differentiated = compiler.trains,
           .has_ambient_state = true,
+          .needs_pieces = true,
+          .passes_live_values = true,
+          .needs_independent_operands = true,
+          // A function enters the scopes around it again, and needs the node that leaves each.
+          .needs_closed_scopes = true,
+          .writes_operands = true,
+          // An earlier function may have kept its result for the backward pass.
+          .writes_to_copies = true,
+          .returns_views = true,
+          .detaches_results = true,
+          .may_lose_identities = true,
+          // The driver makes each call itself.
+          .may_lose_calls = false,
+          .holds_data_dependence = true,
+          .holds_metadata_changes = true,
+          .holds_inner_graphs = true,
           .renames_symbols = true,
           .max_depth = 1,
           // Each function pays for a run of the whole compiler, and for a barrier to fusion.

@@ -35,21 +35,44 @@ struct Target {
   /// Why nothing can be shared here at all; empty if something can.
   std::string obstacle;
 
-  /// What is not shared becomes functions too. So a call may write to its operands and return
-  /// views, but each value that lives across its boundary passes from one function to another.
-  bool compiles_pieces = false;
   /// A call's backward pass is made from its body as a whole.
   bool is_differentiated = false;
   /// PyTorch runs it, so a node that may change unseen state ends the search.
   bool has_ambient_state = false;
 
+  /// The plan must list the pieces between the calls, which are compiled too.
+  bool needs_pieces = false;
+  /// A value that lives across a cut passes from one compiled function to the next, whether a body
+  /// uses it or not. What cannot be passed seals the cut, and bodies need no check of their own.
+  bool passes_live_values = false;
+  /// All code is compiled for new tensors that stand for its operands and do not overlap. What
+  /// needs the real ones seals cuts, or is an obstacle.
+  bool needs_independent_operands = false;
+  /// A call may lie only in a scope that the graph also closes.
+  bool needs_closed_scopes = false;
+
+  bool writes_operands = false;
+  /// A body writes to a copy of an operand that the graph has computed, when it is differentiated.
+  bool writes_to_copies = false;
+  /// A result may share memory with an operand or with another result.
+  bool returns_views = false;
   bool returns_offsets = true;
+  /// A body may detach the results that no gradient reaches. Otherwise all must get the same ones.
+  bool detaches_results = false;
   /// Its compiler may remove `x * 1` from a body, and still take the result for new memory.
   bool may_lose_identities = false;
+  /// Its compiler may drop a call that is unused, and merge two that have equal operands.
+  bool may_lose_calls = true;
+
   /// Whether a body may hold an operator that checks or prints.
   bool holds_ordered_effects = true;
   bool holds_draws = true;
   bool holds_scopes = true;
+  bool holds_data_dependence = false;
+  bool holds_metadata_changes = false;
+  /// Whether it may hold a node that has a graph and no rule, as a checkpoint does. A node then
+  /// counts for all that its graphs hold.
+  bool holds_inner_graphs = false;
   /// The strongest kind of scope in which a call may lie.
   ScopeKind enters = ScopeKind::settings;
 
