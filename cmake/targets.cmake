@@ -31,7 +31,8 @@ function(refold_compile_by_folder target)
   endforeach()
 endfunction()
 
-# The library of the current folder: all of src/, with include/ as its public headers.
+# The library of the current folder: all of src/, with include/ as its public headers. Those in
+# internal/ are for refold's later layers, and are not installed.
 function(refold_add_library folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
   add_library(refold_${folder} STATIC ${sources})
@@ -39,6 +40,7 @@ function(refold_add_library folder)
   refold_compile_by_folder(refold_${folder})
   target_include_directories(refold_${folder}
     PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+           $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/internal>
            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
     PRIVATE src)
 endfunction()

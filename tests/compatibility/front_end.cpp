@@ -89,15 +89,8 @@ void find_regions() {
   check(builder.find_regions({.min_nodes = 7, .max_depth = 1}).calls.empty(), "min_nodes holds");
 
   int steps_told = 0;
-  int copies_asked = 0;
-  using Tags = refold::FoldOptions::Tags;
-  builder.find_regions({false, 4, 3, [&](std::string_view, double) { ++steps_told; },
-                        [](refold::Tag) { return std::string("is loud"); },
-                        [&](const Tags&, const Tags&) -> std::optional<size_t> {
-                          ++copies_asked;
-                          return std::nullopt;
-                        }});
-  check(steps_told > 0 && copies_asked > 0, "the options' callbacks are called");
+  builder.find_regions({false, 4, 3, [&](std::string_view, double) { ++steps_told; }});
+  check(steps_told > 0, "progress is told");
 }
 
 void fold_files() {
@@ -120,7 +113,7 @@ void fold_files() {
   const refold::Program text = refold::load_program(folder + "/saved", other);
   std::filesystem::remove_all(folder);
   check(refold::analyze(text).nodes_left == 8, "a saved program opens");
-  check(refold::print_program(text, {false}).starts_with("refold 1\n"), "text form 1 is printed");
+  check(refold::print_program(text, {false}).starts_with("refold "), "the text form is printed");
   try {
     refold::parse_program("y = aten.relu(x)", other, "bad");
     check(false, "bad text is refused");

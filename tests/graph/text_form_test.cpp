@@ -21,7 +21,7 @@ std::string reprinted(std::string_view text, const PrintOptions& options = {}) {
 
 // The lines after the header, for a program that is written just as it prints.
 void expect_round_trip(const std::string& lines) {
-  EXPECT_EQ(reprinted(lines), "refold 1\n" + lines);
+  EXPECT_EQ(reprinted(lines), "refold 2\n" + lines);
 }
 
 template <class Refusal = FormatError>
@@ -63,7 +63,7 @@ TEST(TextForm, PrintsOneSpellingOfWhatHasSeveral) {
                       "name = relu(input) # Another.\r\n"
                       "y = torch.ops.aten.add.Tensor(other=name,\r\n self=input, alpha=1,)\r\n"
                       "return y"),
-            R"(refold 1
+            R"(refold 2
 
 input input: float32[2, 3]
 name = aten.relu(input)
@@ -207,6 +207,15 @@ TEST(TextForm, NamesTheLimitThatIsPassed) {
              std::to_string(depth) + ") }\n";
   }
   EXPECT_THAT(text_refusal<LimitError>(chain), HasSubstr("64"));
+}
+
+TEST(TextForm, ALineMayEndInAnyWay) {
+  for (const std::string end : {"\n", "\r\n", "\r"}) {
+    const std::string start = "# a comment" + end + "input x: int8[2," + end + "3]" + end;
+    EXPECT_EQ(reprinted(start + "return x # another" + end),
+              "refold 2\n\ninput x: int8[2, 3]\nreturn x\n");
+    EXPECT_THAT(text_refusal(start + "return y"), HasSubstr("<text>:4:"));
+  }
 }
 
 }  // namespace

@@ -31,6 +31,9 @@ def violation(file, bracket, header):
         used = "graph" if rest == ["refold.h"] else rest[0]
         if layer in LAYERS and used not in LAYERS[: LAYERS.index(layer) + 1]:
             return f"{layer}/ may not use {used}/"
+        is_public = file.parts[0] == "examples" or file.parts[1] == "include"
+        if is_public and (ROOT / used / "internal" / header).exists():
+            return "that header is not installed"
     elif file.parts[1] == "include":
         is_standard = bracket == "<" and re.fullmatch(r"[a-z_]+", header)
         if not is_standard and first != "fmt":
@@ -66,6 +69,7 @@ class Layering(unittest.TestCase):
             ("graph/src/a.cpp", '"', "../../core/src/call.h"),
             ("core/include/refold/core/a.h", "<", "Eigen/Core"),
             ("core/include/refold/core/a.h", '"', "call.h"),
+            ("graph/include/refold/graph/a.h", '"', "refold/graph/plan.h"),
             ("core/src/a.cpp", "<", "spdlog/spdlog.h"),
             ("graph/src/a.cpp", "<", "torch/torch.h"),
         ]:

@@ -116,6 +116,10 @@ class Commands(CommandTest):
     def test_wrong_usage(self):
         self.refuses(["analyse", DEMO], "not a command", "analyze")
         self.refuses(["fold", DEMO], "--output")
+        self.refuses(["fold", DEMO, "-o", ""], "--output", "empty")
+        self.refuses(["fold", DEMO, "-o", "a", "--format", "onnx"], "onnx", "pt2")
+        for count in ("0", "-1", "1.5", "many", "4294967296"):
+            self.refuses(["analyze", DEMO, f"--min-nodes={count}"], "--min-nodes", count)
         self.refuses(["analyze", DEMO, "--logs", "nothing"], "hierarchical_compile")
         self.refuses(["fold", self.write("a", BROKEN), "-o", "b.pt2"], "only from an archive")
         self.refuses(["analyze", self.write("a", BROKEN), "--html", "a"], "would overwrite")

@@ -24,7 +24,7 @@ class Reading(CommandTest):
             change(next(node for node in nodes_of(program) if node["name"] == "silu"))
             text = self.run_program("print", self.write("a.json", program)).stdout
             with self.subTest(annotation):
-                self.assertEqual(text[:8], "refold 2" if annotation else "refold 1")
+                self.assertEqual(" annotation " in text, bool(annotation))
                 for path in ("a.json", self.write("a.txt", text)):
                     answer = self.answer("diff", DEMO, path, code=int(bool(annotation)))
                     if annotation:

@@ -2,7 +2,7 @@
 #include "arguments.h"
 
 #include <CLI/CLI.hpp>
-#include <charconv>
+#include <map>
 
 #include "refold/logging/channel.h"
 #include "refold/logging/error.h"
@@ -63,18 +63,15 @@ class Syntax {
   }
 
   Syntax& repeats() {
-    return count("--repeat", 1, "Make N passes, the first with an empty cache",
-                 [&to = to_](size_t n) { to.repeat = n; });
+    return count("--repeat", to_.repeat, "Make N passes, the first with an empty cache");
   }
 
   Syntax& folds() {
     flag("--marked-only", to_.job.marked_only, "Merge marked regions, and look for no new ones");
     flag("--lift-numbers", to_.job.lift_numbers,
          "Make an operand of a number that differs between copies");
-    count("--min-nodes", 1, "The smallest region that is worth a call",
-          [&to = to_](size_t n) { to.job.min_nodes = n; });
-    count("--depth", 1, "How deeply new regions may nest",
-          [&to = to_](size_t n) { to.job.depth = n; });
+    count("--min-nodes", to_.job.min_nodes, "The smallest region that is worth a call");
+    count("--depth", to_.job.depth, "How deeply new regions may nest");
     path("--html", to_.job.html, "Also write the report as a self-contained page")
         ->type_name("OUT");
     return flag("--all", to_.all, "List everything in the report, not only the first of each kind");
@@ -82,41 +79,31 @@ class Syntax {
 
   Syntax& writes() {
     path("-o,--output", to_.job.output, "The file to write")->type_name("OUT")->required();
+    static const std::map<std::string, FileFormat> formats{
+        {"pt2", FileFormat::pt2}, {"json", FileFormat::json}, {"text", FileFormat::text}};
     const auto choose = [&job = to_.job](const std::string& name) {
-      if (name != "pt2" && name != "json" && name != "text")
-        throw CLI::ValidationError("--format takes pt2, json or text, not '" + name + "'");
-      job.format = name == "pt2"    ? FileFormat::pt2
-                   : name == "json" ? FileFormat::json
-                                    : FileFormat::text;
+      job.format = formats.at(name);
     };
     app_.add_option_function<std::string>("--format", choose,
                                           "By default that of OUT's extension, or else of FILE")
+        ->check(CLI::IsMember(formats).description(""))
         ->type_name("pt2|json|text");
     return *this;
   }
 
  private:
   CLI::Option* path(const char* name, std::string& value, const char* purpose) {
-    const auto store = [name, &value](const std::string& text) {
-      if (text.empty()) throw CLI::ValidationError(std::string(name) + " is an empty file name");
-      value = text;
-    };
-    return app_.add_option_function<std::string>(name, store, purpose);
+    return app_.add_option(name, value, purpose)->check([](const std::string& text) {
+      return text.empty() ? "the file name is empty" : "";
+    });
   }
 
-  Syntax& count(const char* name, uint32_t least, const char* purpose,
-                const std::function<void(size_t)>& store) {
-    const auto parse = [=](const std::string& text) {
-      uint32_t value = 0;
-      const char* end = text.data() + text.size();
-      const auto [stop, error] = std::from_chars(text.data(), end, value);
-      if (error != std::errc() || stop != end || value < least)
-        throw CLI::ValidationError(std::string(name) + " takes a whole number from " +
-                                   std::to_string(least) + " to " + std::to_string(UINT32_MAX) +
-                                   ", not '" + text + "'");
-      store(value);
-    };
-    app_.add_option_function<std::string>(name, parse, purpose)->type_name("N");
+  template <class Count>
+  Syntax& count(const char* name, Count& value, const char* purpose) {
+    app_.add_option_function<int64_t>(
+            name, [&value](int64_t given) { value = static_cast<size_t>(given); }, purpose)
+        ->check(CLI::Range(int64_t{1}, int64_t{UINT32_MAX}).description(""))
+        ->type_name("N");
     return *this;
   }
 

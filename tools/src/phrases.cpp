@@ -83,9 +83,7 @@ std::string cache_summary(const CallCounts& counts) {
                                  counted(counts.misses, "miss", "misses"),
                                  counted(counts.bypasses(), "bypass", "bypasses"));
   if (counts.calls() == 0) return text;
-  return fmt::format(
-      "{} ({:.1f}% hits)", text,
-      100.0 * static_cast<double>(counts.hits) / static_cast<double>(counts.calls()));
+  return fmt::format("{} ({:.1f}% hits)", text, 100 * counts.hit_rate());
 }
 
 std::string bypass_summary(const CallCounts& counts) {

@@ -1,5 +1,7 @@
 #include "dispatch/process_stats.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <mutex>
@@ -19,6 +21,19 @@ std::string_view to_string(BypassReason reason) {
 
 uint64_t CallCounts::bypasses() const {
   return std::accumulate(bypasses_by_reason.begin(), bypasses_by_reason.end(), uint64_t{0});
+}
+
+double CallCounts::hit_rate() const {
+  return calls() == 0 ? 0 : static_cast<double>(hits) / static_cast<double>(calls());
+}
+
+std::string to_string(const CallCounts& counts) {
+  const auto counted = [](uint64_t count, const char* noun, const char* plural_ending) {
+    return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural_ending);
+  };
+  return fmt::format("{}, {}, {} ({:.1f}% hits)", counted(counts.hits, "hit", "s"),
+                     counted(counts.misses, "miss", "es"),
+                     counted(counts.bypasses(), "bypass", "es"), 100 * counts.hit_rate());
 }
 
 CallCounts& CallCounts::operator+=(const CallCounts& other) {
@@ -48,10 +63,8 @@ void add_cache(CacheStats& total, const CacheState& cache) {
 }
 
 void log_stats(const CacheStats& stats) {
-  const double share = stats.calls() == 0 ? 0 : 100.0 * stats.hits / stats.calls();
-  REFOLD_LOG(channels::cache,
-             "dispatch cache: {} hits, {} misses, {} bypasses ({:.1f}% hits), {} evictions",
-             stats.hits, stats.misses, stats.bypasses(), share, stats.evictions);
+  REFOLD_LOG(channels::cache, "dispatch cache: {}, {} evictions", to_string(stats),
+             stats.evictions);
   for (const OperatorCounts& counts : stats.by_operator) {
     REFOLD_LOG_DETAIL(channels::cache, "  {}: {} hits, {} misses, {} bypasses", counts.op,
                       counts.hits, counts.misses, counts.bypasses());

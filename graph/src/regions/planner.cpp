@@ -119,7 +119,7 @@ bool Planner::search_once(Draft& draft, bool is_first) {
 
   report_progress("finding repeats", is_first ? 0.1 : 0.9, place);
   NodeSequence nodes(table_.shapes(), program_, known, target_, options_.lift_numbers);
-  const Safety safety(nodes, target_, options_);
+  const Safety safety(nodes, target_);
   if (!safety.obstacle().empty()) {
     plan_.obstacle = safety.obstacle();
     return false;

@@ -27,8 +27,8 @@ std::vector<ValueId> results_of_copy(const NodeSequence& nodes, const Copies& co
 
 }  // namespace
 
-Safety::Safety(const NodeSequence& nodes, const Target& target, const FoldOptions& options)
-    : nodes_(nodes), target_(target), options_(options), seals_(find_seals(nodes, target)) {
+Safety::Safety(const NodeSequence& nodes, const Target& target)
+    : nodes_(nodes), target_(target), seals_(find_seals(nodes, target)) {
   if (target.is_differentiated) gradients_.emplace(nodes);
 }
 
@@ -72,14 +72,6 @@ bool Safety::takes_gradient(std::span<const ValueId> operands) const {
 // The backward pass of `invoke_subgraph` wants one plain gradient for each floating result.
 std::optional<size_t> Safety::partial_gradient(std::span<const ValueId> operands,
                                                std::span<const ValueId> results) const {
-  if (options_.find_partial_gradient) {
-    const auto tags_of = [&](std::span<const ValueId> values) {
-      FoldOptions::Tags tags;
-      for (const ValueId value : values) tags.push_back(nodes_.graph.label(value).tag);
-      return tags;
-    };
-    return options_.find_partial_gradient(tags_of(operands), tags_of(results));
-  }
   if (!takes_gradient(operands)) return std::nullopt;
   // The last result is the one that goes on to the next block.
   std::optional<uint32_t> usual;
@@ -95,7 +87,7 @@ std::optional<size_t> Safety::partial_gradient(std::span<const ValueId> operands
 }
 
 std::vector<Objection> Safety::partial_gradients(const EqualCopies& copies) const {
-  if (target_.detaches_results || (!gradients_ && !options_.find_partial_gradient)) return {};
+  if (target_.detaches_results || !gradients_) return {};
   const std::vector<ValueId> outputs = nodes_.outputs(copies);
   for (size_t copy = 0; copy < copies.starts.size(); ++copy) {
     if (const std::optional<size_t> position = partial_gradient(

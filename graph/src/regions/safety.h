@@ -26,7 +26,7 @@ struct EqualCopies : Copies {
 class Safety {
  public:
   /// All three must outlive it.
-  Safety(const NodeSequence& nodes, const Target& target, const FoldOptions& options);
+  Safety(const NodeSequence& nodes, const Target& target);
 
   const Target& target() const { return target_; }
   const std::string& obstacle() const { return seals_.obstacle; }
@@ -59,7 +59,6 @@ class Safety {
 
   const NodeSequence& nodes_;
   const Target& target_;
-  const FoldOptions& options_;
   Seals seals_;
   std::optional<Gradients> gradients_;
 };

@@ -47,9 +47,14 @@ struct CallCounts {
     return bypasses_by_reason[static_cast<size_t>(reason)];
   }
   uint64_t calls() const { return hits + misses + bypasses(); }
+  /// The share of the calls that were hits, from 0 to 1; zero if there were none.
+  double hit_rate() const;
 
   CallCounts& operator+=(const CallCounts& other);
 };
+
+/// Such as `45 hits, 3 misses, 2 bypasses (90.0% hits)`.
+std::string to_string(const CallCounts& counts);
 
 /// The counts of one operator.
 struct OperatorCounts : CallCounts {

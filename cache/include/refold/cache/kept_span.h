@@ -1,4 +1,4 @@
-// The lists of a `CallResult`. Internal: use them as spans.
+// The lists of a `CallResult`, which are used as spans.
 #pragma once
 
 #include <array>

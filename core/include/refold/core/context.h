@@ -61,6 +61,7 @@ class Context {
   /// The bytes held by the intern tables.
   size_t interned_bytes() const;
 
+  /// Internal.
   detail::ExprTable& expressions() const { return *expressions_; }
   std::unique_ptr<detail::ContextExtension>& extension() { return extension_; }
 

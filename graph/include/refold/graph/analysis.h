@@ -29,11 +29,6 @@ struct FoldOptions {
   /// For a builder: why the node with this tag has unknown effects, to follow its operator's name
   /// in a `Refusal`, such as `is not a function of PyTorch`.
   std::function<std::string(Tag node)> why_unknown{};
-  /// For a builder whose calls are differentiated as a whole. Given the tags of one copy's operands
-  /// and results, it returns the position of a result that the call must not have, if there is one.
-  using Tags = std::vector<Tag>;
-  std::function<std::optional<size_t>(const Tags& operands, const Tags& results)>
-      find_partial_gradient{};
   /// Make an operand of a number that differs between copies; see docs/folding.md. `inline_calls`
   /// does not undo this. A builder ignores it.
   bool lift_numbers = false;

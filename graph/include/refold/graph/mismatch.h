@@ -132,7 +132,7 @@ enum class RefusalReason : uint8_t {
   repeated_effect,
   /// It takes an effect token, which PyTorch cannot load from inside a body.
   effect_token,
-  /// Its result may get no gradient while another does; see `FoldOptions::find_partial_gradient`.
+  /// Its result may get no gradient while another does.
   partial_gradient,
   /// Its result is needed outside, and starts at an offset in its storage.
   storage_offset,

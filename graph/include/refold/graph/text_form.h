@@ -8,7 +8,7 @@
 
 namespace refold {
 
-/// The newest version of the text form. A program is printed in the oldest that can hold it.
+/// The version that is written. Every earlier one can be read.
 inline constexpr int text_form_version = 2;
 
 /// What `print_program` includes.

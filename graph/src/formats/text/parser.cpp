@@ -340,6 +340,18 @@ class ProgramParser {
   Tag value_count_ = 0;
 };
 
+// A line may end in CR LF or in a bare CR.
+std::string with_line_feeds(std::string_view text) {
+  std::string converted;
+  converted.reserve(text.size());
+  char previous = 0;
+  for (const char c : text) {
+    if (c != '\n' || previous != '\r') converted += c == '\r' ? '\n' : c;
+    previous = c;
+  }
+  return converted;
+}
+
 }  // namespace
 }  // namespace refold::text
 
@@ -347,11 +359,14 @@ namespace refold {
 
 detail::ParsedText detail::parse_text(std::string_view text, FakeMode& mode,
                                       std::string_view origin) {
+  text = without_byte_order_mark(text);
+  std::string converted;
+  if (text.find('\r') != std::string_view::npos) text = converted = text::with_line_feeds(text);
   return read_or_roll_back(mode, [&] {
     const ShapeEnv::Checkpoint before = mode.shapes().checkpoint();
     // A declaration also covers the calls above it, so a text with a late one is read twice.
     for (text::OperatorNames pure;; mode.shapes().roll_back(before)) {
-      text::ProgramParser parser(without_byte_order_mark(text), mode, pure);
+      text::ProgramParser parser(text, mode, pure);
       std::optional<ParsedText> parsed;
       try {
         parsed = parser.parse();

@@ -40,7 +40,7 @@ class ProgramPrinter {
         body(id);
       }
     }
-    std::string head = fmt::format("refold {}\n", version_);
+    std::string head = fmt::format("refold {}\n", text_form_version);
     if (const Settings settings = context_.settings(program_.settings()); settings != Settings()) {
       head += fmt::format("settings{}\n", LiteralWriter::settings(settings, {}));
     }
@@ -198,7 +198,6 @@ class ProgramPrinter {
     }
     if (node.annotation != ConstantId{}) {
       out_ += " annotation " + literals_.value(context_.constant(node.annotation));
-      version_ = 2;
     }
     if (!name.empty()) out_ += " name " + in_quotes(name);
     if (node.location == nullptr || !options_.locations) return;
@@ -218,7 +217,6 @@ class ProgramPrinter {
   LiteralWriter literals_;
   std::string out_;
   // The oldest that can hold what has been printed.
-  int version_ = 1;
 
   tsl::robin_map<GraphId, std::string> handles_;
   tsl::robin_set<std::string> taken_handles_;

@@ -35,7 +35,7 @@ char Scanner::peek() {
     const char c = text_[at_];
     if (c == '#') {
       at_ = std::min(text_.find('\n', at_), text_.size());
-    } else if (c == ' ' || c == '\t' || c == '\r' || (c == '\n' && brackets_ > 0)) {
+    } else if (c == ' ' || c == '\t' || (c == '\n' && brackets_ > 0)) {
       ++at_;
     } else {
       return c;
@@ -154,7 +154,7 @@ std::string_view Scanner::expression() {
   const size_t start = at_;
   for (size_t depth = 0; at_ < text_.size(); ++at_) {
     const char c = text_[at_];
-    if (c == '\n' || c == '\r' || c == ']' || (depth == 0 && (c == ',' || c == ')'))) break;
+    if (c == '\n' || c == ']' || (depth == 0 && (c == ',' || c == ')'))) break;
     if (c == '(') ++depth;
     if (c == ')') --depth;
   }

@@ -1,5 +1,5 @@
 // Which results have strides that a rule can only guess, because they depend on the kernel that
-// PyTorch picks on the machine at hand. Internal.
+// PyTorch picks on the machine at hand.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Lists of labels that must fit a line. Internal.
+// Lists of labels that must fit a line.
 #pragma once
 
 #include <cstddef>

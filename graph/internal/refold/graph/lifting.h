@@ -1,4 +1,4 @@
-// The operators whose number may become an operand. Internal.
+// The operators whose number may become an operand.
 #pragma once
 
 #include <string_view>

@@ -1,4 +1,4 @@
-// The one way to append a node, with what is known of it. Internal.
+// The one way to append a node, with what is known of it.
 #pragma once
 
 #include <optional>

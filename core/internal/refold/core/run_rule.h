@@ -1,4 +1,4 @@
-// Running an operator's rule, uncached. Internal: front ends go through `FakeMode`.
+// Running an operator's rule, uncached. Front ends go through `FakeMode`.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
 // What folding will do to a program, as a value. Planning rewrites nothing, and applying decides
-// nothing. Internal.
+// nothing.
 #pragma once
 
 #include <map>

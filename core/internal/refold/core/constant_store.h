@@ -1,4 +1,4 @@
-// The contents of small tensors, where they are known. Internal.
+// The contents of small tensors, where they are known.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// Where a folded program will run, as what a call may do there. Internal.
+// Where a folded program will run, as what a call may do there.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What a source saw when a node ran. Internal.
+// What a source saw when a node ran.
 #pragma once
 
 #include <compare>

@@ -1,4 +1,4 @@
-// The operators whose schemas do not say all that they do. Internal.
+// The operators whose schemas do not say all that they do.
 #pragma once
 
 #include <span>
