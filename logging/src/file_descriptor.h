@@ -21,8 +21,8 @@ Result require_success(Result result) {
 /// Every failure is a `std::system_error`.
 class FileDescriptor {
  public:
-  FileDescriptor(const std::filesystem::path& path, int flags)
-      : number_(require_success(::open(path.c_str(), flags | O_CLOEXEC, 0666))) {}
+  FileDescriptor(const std::filesystem::path& path, int flags, mode_t permissions = 0666)
+      : number_(require_success(::open(path.c_str(), flags | O_CLOEXEC, permissions))) {}
   ~FileDescriptor() { ::close(number_); }
   FileDescriptor(const FileDescriptor&) = delete;
   FileDescriptor& operator=(const FileDescriptor&) = delete;

@@ -82,5 +82,18 @@ TEST(AtomicFile, LeavesTheOldContentsUntilItIsCommitted) {
               HasSubstr("no/b"));
 }
 
+TEST(AtomicFile, IsPrivateWhileItIsWrittenIfItsDestinationWillBe) {
+  namespace fs = std::filesystem;
+  const ScratchFolder folder;
+  const auto is_private = [](const AtomicFile& file) {
+    return fs::status(file.temporary_path()).permissions() == fs::perms{0600};
+  };
+  AtomicFile first(folder.path / "a", fs::perms{0600});
+  EXPECT_TRUE(is_private(first));
+  first.commit();
+  EXPECT_TRUE(is_private(AtomicFile(folder.path / "a")));
+  EXPECT_TRUE(is_private(AtomicFile("/dev/null")));
+}
+
 }  // namespace
 }  // namespace refold

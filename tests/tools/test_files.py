@@ -1,7 +1,9 @@
 """Ordinary files just work, and each bad one gets one message that names its cause."""
 
 import json
+import os
 import resource
+import stat
 import struct
 import subprocess
 import unittest
@@ -9,6 +11,7 @@ import zipfile
 
 from harness import BIN, DEMO, GRAPH, CommandTest, demo_program, members, nodes_of
 
+FLAT_GRAPH = "serialized_exported_program.json"
 IS_SANITIZED = b"__asan_init" in (BIN / "refold").read_bytes()
 
 
@@ -66,9 +69,26 @@ class OrdinaryFiles(CommandTest):
         text = json.dumps(program, indent=1, sort_keys=True).replace("\n", "\r\n")
         self.same_as_demo(self.write("model", "\ufeff" + text))
 
-    def test_text_with_a_mark_and_crlf(self):
-        text = self.run_program("print", DEMO).stdout
-        self.same_as_demo(self.write("model.pt2", "\ufeff" + text.replace("\n", "\r\n")))
+    def test_text_with_a_mark_and_other_line_ends(self):
+        text = "\ufeff# a comment\n" + self.run_program("print", DEMO).stdout
+        for end in ("\r\n", "\r"):
+            self.same_as_demo(self.write("model.pt2", text.replace("\n", end)))
+
+    def test_files_among_an_unzipped_export_do_not_travel_with_it(self):
+        for name, contents in members(DEMO).items():
+            self.write(name, contents)
+        root = GRAPH.split("/")[0]
+        for name in (".env", "versions.txt", "notes/todo"):
+            self.write(f"{root}/{name}", "private")
+        self.assertIn("and 2 more", self.run_program("fold", root, "-o", "out.pt2").stderr)
+        self.assertEqual(set(members(self.folder / "out.pt2")), set(members(DEMO)))
+
+    def test_an_archive_is_not_replaced_by_one_that_lacks_its_other_files(self):
+        contents = members(DEMO) | {"notes.txt": b"the only copy"}
+        path = self.archive("a.pt2", contents)
+        self.refuses(["fold", path, "-o", path], "notes.txt", "another name")
+        self.assertEqual(members(path), contents)
+        self.assertIn("left out 'notes.txt'", self.run_program("fold", path, "-o", "b.pt2").stderr)
 
     def test_the_layout_and_bare_floats_of_pytorch_2_6(self):
         text = json.dumps(demo_program()).replace('{"as_float": 0.25}', '{"as_float": -Infinity}')
@@ -97,16 +117,69 @@ class OrdinaryFiles(CommandTest):
             self.assertEqual(folded.getinfo("archive/data/weights/big").file_size, 300 << 20)
 
 
+class Permissions(CommandTest):
+    def setUp(self):
+        super().setUp()
+        self.addCleanup(os.umask, os.umask(0o022))
+
+    def mode(self, name):
+        return stat.S_IMODE((self.folder / name).stat().st_mode)
+
+    def test_a_new_output_has_those_of_its_input_less_the_umask(self):
+        inputs = {
+            "pt2": DEMO.read_bytes(),
+            "json": members(DEMO)[GRAPH],
+            "txt": self.run_program("print", DEMO).stdout,
+        }
+        for kind, contents in inputs.items():
+            for given, wanted in {0o600: 0o600, 0o440: 0o440, 0o666: 0o644}.items():
+                name = f"{given:o}.{kind}"
+                self.write(name, contents).chmod(given)
+                self.run_program("fold", name, "-o", f"f{name}", "--html", f"{name}.html")
+                self.run_program("inline", name, "-o", f"i{name}")
+                with self.subTest(name):
+                    modes = {self.mode(made) for made in (f"f{name}", f"i{name}", f"{name}.html")}
+                    self.assertEqual(modes, {wanted})
+
+    def test_an_unzipped_export_is_as_private_as_any_part_of_it(self):
+        for number, part in enumerate(["", GRAPH, GRAPH.split("/")[0] + "/data"]):
+            for name, contents in members(DEMO).items():
+                self.write(f"{number}/{name}", contents)
+            (self.folder / str(number) / part).chmod(0o700)
+            self.run_program("fold", number, "-o", f"{number}.pt2")
+            self.assertEqual(self.mode(f"{number}.pt2"), 0o600, part)
+
+    def test_an_output_that_exists_keeps_its_own(self):
+        output = self.write("out.pt2", "")
+        output.chmod(0o660)
+        group = 12345 if os.geteuid() == 0 else max([*os.getgroups(), os.getegid()])
+        os.chown(output, -1, group)
+        self.run_program("fold", DEMO, "-o", output)
+        self.assertEqual((self.mode("out.pt2"), output.stat().st_gid), (0o660, group))
+
+    @unittest.skipIf(os.geteuid() == 0, "root may write to any file")
+    def test_a_read_only_output_is_not_replaced(self):
+        self.write("out.pt2", "kept").chmod(0o444)
+        self.refuses(["fold", DEMO, "-o", "out.pt2"], "Permission denied")
+
+
 class BadFiles(CommandTest):
+    def test_another_schema_is_refused_with_both_versions_and_a_way_out(self):
+        for version, parts in [
+            ({"major": 9, "minor": 1}, ["9.1 is too new", "upgrade refold"]),
+            ({"major": 7, "minor": 3}, ["7.3 is too old", "export the model again"]),
+            (2, ["2 is too old", "export the model again"]),
+        ]:
+            graph = json.dumps({"schema_version": version, "graph_module": "of another shape"})
+            for contents in (members(DEMO) | {GRAPH: graph}, {FLAT_GRAPH: graph}):
+                self.refuses(["analyze", self.archive("a.pt2", contents)], "version 8", *parts)
+
     def test_files_of_other_kinds(self):
         cases = {
             "No such file": "missing",
             "is empty": self.write("empty", ""),
             "truncated or damaged": self.write("cut.pt2", DEMO.read_bytes()[:5000]),
             "truncated or malformed": self.write("cut.json", members(DEMO)[GRAPH][:5000]),
-            "too new": self.write(
-                "new.json", demo_program() | {"schema_version": {"major": 9, "minor": 0}}
-            ),
             "version 99 of the text form is too new": self.write("new.txt", "refold 99\n"),
         }
         foreign = {

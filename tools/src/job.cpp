@@ -53,14 +53,16 @@ void refuse_page_over_program(const Job& job, const Program& program) {
 Report fold_file(const Job& job, const std::function<void(std::string_view)>& on_step) {
   Report report{job.file, job.output};
   Context context;
-  // A page that cannot be created is found out before any other work is done.
-  std::optional<AtomicFile> page;
-  if (!job.html.empty()) page.emplace(job.html);
   Stopwatch clock;
   on_step("reading");
   const LoadedFile file(context, job, job.file);
   if (!job.output.empty()) output_format(file.program, job.output, {job.format});
-  if (page) refuse_page_over_program(job, file.program);
+  // A page that cannot be created is found out before the work is done.
+  std::optional<AtomicFile> page;
+  if (!job.html.empty()) {
+    refuse_page_over_program(job, file.program);
+    page.emplace(job.html, file.program.permissions() & AtomicFile::default_permissions);
+  }
   trace_examples(file.program);
   report.load_seconds = clock.lap();
 

@@ -123,7 +123,9 @@ void write_archive(const detail::ProgramSource& source, std::string_view graph,
                    const AtomicFile& file, const fs::path& path) {
   std::vector<pt2::NewMember> members;
   try {
-    members = pt2::loadable_members(source, graph);
+    members = pt2::loadable_members(source, graph, is_same_file(source.path, path));
+  } catch (const UsageError& error) {
+    throw UsageError(printable(fmt::format("{}: {}", path.string(), error.what())));
   } catch (const Error&) {
     detail::rethrow_at(fmt::format("cannot write {}, since PyTorch could not load it: {}",
                                    path.string(), source.path.string()));
@@ -135,9 +137,7 @@ void write_archive(const detail::ProgramSource& source, std::string_view graph,
   }
 }
 
-}  // namespace
-
-Program load_program(const fs::path& path, FakeMode& mode, const LoadOptions& options) {
+Program read_path(const fs::path& path, FakeMode& mode, const LoadOptions& options) {
   std::error_code unreadable;
   const fs::file_status status = fs::status(path, unreadable);
   const std::string start = fs::is_regular_file(status) ? first_bytes(path) : "";
@@ -154,6 +154,30 @@ Program load_program(const fs::path& path, FakeMode& mode, const LoadOptions& op
                                              return pt2::PaddedText::read_file(path);
                                            }),
                            mode, path.string(), path);
+}
+
+// An unzipped export is as private as the most private of its files and folders.
+fs::perms permissions_of(const fs::path& path, const Program& program) {
+  std::error_code unreadable;
+  const fs::file_status status = fs::status(path, unreadable);
+  if (fs::is_regular_file(status)) return status.permissions();
+  fs::perms common = AtomicFile::default_permissions;
+  if (!fs::is_directory(status)) return common;
+  common &= status.permissions();
+  for (const std::string& member : program.source()->archive->members()) {
+    if (!member.starts_with(program.source()->model.root)) continue;
+    for (fs::path part = member; part.has_relative_path(); part = part.parent_path())
+      common &= fs::status(path / part, unreadable).permissions();
+  }
+  return common;
+}
+
+}  // namespace
+
+Program load_program(const fs::path& path, FakeMode& mode, const LoadOptions& options) {
+  Program program = read_path(path, mode, options);
+  program.set_permissions(permissions_of(path, program));
+  return program;
 }
 
 Program read_program(std::string_view contents, FakeMode& mode, std::string_view origin) {
@@ -188,7 +212,7 @@ void save_program(const Program& program, const fs::path& path, const SaveOption
   const FileFormat format = output_format(program, path, options);
   const std::string contents =
       format == FileFormat::text ? print_program(program) : pt2::write_json(program);
-  AtomicFile file(path);
+  AtomicFile file(path, program.permissions());
   if (format == FileFormat::pt2) {
     write_archive(*program.source(), contents, file, path);
   } else {

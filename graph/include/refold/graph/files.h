@@ -58,7 +58,7 @@ FileFormat output_format(const Program& program, const std::filesystem::path& pa
 /// Writes a program as it was loaded, folded or inlined. An archive keeps the schema version and
 /// other members of its source, which must still exist and may be `path` itself. If PyTorch could
 /// not load it for want of a member, this throws `FormatError`. If this fails or is interrupted,
-/// whatever was at `path` is still whole.
+/// whatever was at `path` is still whole. A new file gets `program.permissions()`, less the umask.
 void save_program(const Program& program, const std::filesystem::path& path,
                   const SaveOptions& options = {});
 

@@ -1,6 +1,7 @@
 // A root graph with the bodies that it calls.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 
 #include "refold/cache/fake_mode.h"
 #include "refold/graph/graph.h"
+#include "refold/logging/atomic_file.h"
 
 namespace refold {
 
@@ -55,6 +57,11 @@ class Program {
   /// Internal.
   const detail::Observation* keep(const detail::Observation& observation);
 
+  /// What a new file that is made from the program gets: those of the file that it was read from.
+  std::filesystem::perms permissions() const { return permissions_; }
+  void set_permissions(std::filesystem::perms permissions) { permissions_ = permissions; }
+
+  /// Internal.
   const std::shared_ptr<const detail::ProgramSource>& source() const { return source_; }
   void set_source(std::shared_ptr<const detail::ProgramSource> source) {
     source_ = std::move(source);
@@ -69,6 +76,7 @@ class Program {
   std::shared_ptr<detail::GraphStore> store_;
   GraphId root_{};
   SettingsId settings_{};
+  std::filesystem::perms permissions_ = AtomicFile::default_permissions;
   std::shared_ptr<const detail::ProgramSource> source_;
 };
 

@@ -50,6 +50,7 @@ class Archive {
 
   /// The files, with `/` between folders and no `./` in front.
   const std::vector<std::string>& members() const { return names_; }
+  bool is_folder() const { return zip_ == nullptr; }
   PaddedText read(size_t member) const;
   uint64_t size(size_t member) const;
   /// Whether `path` is this member of a folder, under any name.

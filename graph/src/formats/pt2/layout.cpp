@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
 
@@ -119,7 +120,7 @@ class ExportMembers {
     const std::vector<std::string>& members = archive_.members();
     for (size_t member = 0; member < members.size(); ++member) {
       if (is_litter(member)) continue;
-      if (!members[member].starts_with(model_.root)) {
+      if (!members[member].starts_with(model_.root) || is_neighbour(member)) {
         left_out_.push_back(member);
       } else if (!by_path_.emplace(path_of(member), member).second) {
         throw FormatError(fmt::format("it holds {} twice", detail::shown(members[member])));
@@ -127,7 +128,7 @@ class ExportMembers {
     }
   }
 
-  std::vector<NewMember> loadable(std::string_view graph) && {
+  std::vector<NewMember> loadable(std::string_view graph, bool replaces_source) && {
     if (model_.is_flat) {
       require_flat_layout();
     } else {
@@ -146,13 +147,25 @@ class ExportMembers {
     // `zip -r x.pt2 *` skips the hidden folder. Every PyTorch with this layout writes version 6.
     if (!model_.is_flat && !has(".data/version") && !has("version"))
       kept.push_back({root + ".data/version", 0, "6\n"});
-    warn_of_left_out();
+    report_left_out(replaces_source);
     return kept;
   }
 
  private:
   std::string_view path_of(size_t member) const {
     return std::string_view(archive_.members()[member]).substr(model_.root.size());
+  }
+
+  // An export may have been unzipped among other files, which must not travel with it.
+  bool is_neighbour(size_t member) const {
+    constexpr std::array<std::string_view, 10> own{
+        ".data/", "archive_format", "archive_version", "byteorder",   "data/",
+        "extra/", "extra_files/",   "models/",         "serialized_", "version"};
+    const std::string_view path = path_of(member);
+    return archive_.is_folder() && std::ranges::none_of(own, [&](std::string_view name) {
+             const bool is_prefix = name.ends_with('/') || name.ends_with('_');
+             return is_prefix ? path.starts_with(name) : path == name;
+           });
   }
 
   // A user's extra file may have any name, but is text.
@@ -244,12 +257,18 @@ class ExportMembers {
     }
   }
 
-  void warn_of_left_out() const {
+  void report_left_out(bool replaces_source) const {
     if (left_out_.empty()) return;
-    warn(
-        fmt::format("left out {}{}, since PyTorch cannot load an archive with a stray file there",
-                    detail::shown(archive_.members()[left_out_.front()]),
-                    left_out_.size() > 1 ? fmt::format(" and {} more", left_out_.size() - 1) : ""));
+    const std::string files =
+        detail::shown(archive_.members()[left_out_.front()]) +
+        (left_out_.size() > 1 ? fmt::format(" and {} more", left_out_.size() - 1) : "");
+    if (replaces_source) {
+      throw UsageError(fmt::format(
+          "cannot replace the archive: that would lose {} in it, which PyTorch does not "
+          "load; choose another name",
+          files));
+    }
+    warn(fmt::format("left out {}, which PyTorch does not load as part of an export", files));
   }
 
   const Archive& archive_;
@@ -281,9 +300,9 @@ ModelPlace find_model(const Archive& archive, std::string_view wanted) {
                                detail::shown(archive.members()[models[1].graph_member])));
 }
 
-std::vector<NewMember> loadable_members(const detail::ProgramSource& source,
-                                        std::string_view graph) {
-  return ExportMembers(source).loadable(graph);
+std::vector<NewMember> loadable_members(const detail::ProgramSource& source, std::string_view graph,
+                                        bool replaces_source) {
+  return ExportMembers(source).loadable(graph, replaces_source);
 }
 
 }  // namespace refold::pt2

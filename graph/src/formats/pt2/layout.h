@@ -24,9 +24,9 @@ struct ModelPlace {
 ModelPlace find_model(const Archive& archive, std::string_view wanted);
 
 /// The members of a source's archive as PyTorch would have saved them, with `graph` as the model's
-/// graph. It warns of what it leaves out, and throws `FormatError` if a member that PyTorch needs
-/// is missing.
-std::vector<NewMember> loadable_members(const detail::ProgramSource& source,
-                                        std::string_view graph);
+/// graph. It warns of what it leaves out, or throws `UsageError` if that would be lost with the
+/// source. It throws `FormatError` if a member that PyTorch needs is missing.
+std::vector<NewMember> loadable_members(const detail::ProgramSource& source, std::string_view graph,
+                                        bool replaces_source);
 
 }  // namespace refold::pt2

@@ -443,14 +443,23 @@ class GraphReader {
 };
 
 void check_schema_version(JsonObject exported) {
-  const auto version = field<JsonObject>(exported, "schema_version");
-  const auto major = field<int64_t>(version, "major");
+  // The first exports have one number for it.
+  int64_t major = 0;
+  std::string stated;
+  if (exported["schema_version"].get(major) == simdjson::SUCCESS) {
+    stated = std::to_string(major);
+  } else {
+    const auto version = field<JsonObject>(exported, "schema_version");
+    major = field<int64_t>(version, "major");
+    stated = fmt::format("{}.{}", major, field_or<int64_t>(version, "minor", 0));
+  }
   if (major == schema_major_version) return;
-  throw FormatError(
-      fmt::format("schema version {}.{} is too {}: this refold reads version {}, which PyTorch "
-                  "writes from 2.6 on",
-                  major, field_or<int64_t>(version, "minor", 0),
-                  major > schema_major_version ? "new" : "old", schema_major_version));
+  const bool is_new = major > schema_major_version;
+  throw FormatError(fmt::format(
+      "schema version {} is too {}: this refold reads version {}; {}", stated,
+      is_new ? "new" : "old", schema_major_version,
+      is_new ? "upgrade refold, or export the model again with an earlier PyTorch, such as 2.14"
+             : "export the model again with PyTorch 2.10 or later"));
 }
 
 }  // namespace

@@ -7,13 +7,17 @@
 namespace refold {
 
 /// A file under a temporary name beside its destination, removed unless it is committed. A
-/// destination that exists keeps its permissions, a symbolic link is followed, and a device or
-/// pipe is written to rather than replaced. Every failure is an `IoError` that names the
-/// destination.
+/// destination that exists must be writable and keeps its permissions and group, a symbolic link is
+/// followed, and a device or pipe is written to rather than replaced. Every failure is an `IoError`
+/// that names the destination.
 class AtomicFile {
  public:
-  /// Creates the temporary file, empty. The destination's folder must exist.
-  explicit AtomicFile(std::filesystem::path destination);
+  static constexpr std::filesystem::perms default_permissions{0666};
+
+  /// Creates the temporary file, empty. The destination's folder must exist. A new destination gets
+  /// `permissions`, less the umask.
+  explicit AtomicFile(std::filesystem::path destination,
+                      std::filesystem::perms permissions = default_permissions);
   ~AtomicFile();
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
@@ -31,6 +35,7 @@ class AtomicFile {
   std::filesystem::path destination_;
   std::filesystem::path target_;  // The destination without links; empty for a device or pipe.
   std::filesystem::path temporary_;
+  std::filesystem::perms permissions_{};  // Of a new destination.
 };
 
 /// Replaces `destination` with `contents` through an `AtomicFile`.
