@@ -86,8 +86,8 @@ constexpr CastList cuda_cast_lists[] = {
      " tensordot vdot "},
     {CastPolicy::refused, " binary_cross_entropy "},
     {CastPolicy::not_covered,
-     " corrcoef cov gru inner linalg_matrix_power linalg_pinv lstm matrix_power pinverse rnn_relu "
-     "rnn_tanh "}};
+     " _scaled_dot_product_attention_math corrcoef cov gru inner linalg_matrix_power linalg_pinv"
+     " lstm matrix_power pinverse rnn_relu rnn_tanh "}};
 
 // On the CPU, `einsum` is cast only through the `bmm` that contracts two operands.
 CastPolicy cpu_einsum_policy(const Call& call) {

@@ -234,5 +234,30 @@ TEST(Rules, CudaKernelsAreChosenAsInPyTorch) {
             "float16[2, 3][3, 1] cuda:0 view");
 }
 
+TEST(Rules, IntegralsAreFloat32UnderAutocastOnCuda) {
+  const std::string half = "bfloat16[2, 3] on cuda:0";
+  const std::string autocast = " with (autocast_cuda=bfloat16)";
+  for (const std::string call :
+       {"trapezoid.dx(x)", "trapezoid.x(x, w)", "trapz.dx(x)", "trapz.x(x, w)"}) {
+    EXPECT_EQ(one_call(half, call + autocast, half), "float32[2][1] cuda:0");
+    EXPECT_EQ(one_call(half, call, half), "bfloat16[2][1] cuda:0");
+  }
+  for (const std::string call : {"cumulative_trapezoid.dx(x)", "cumulative_trapezoid.x(x, w)"})
+    EXPECT_EQ(one_call(half, call + autocast, half), "float32[2, 2][2, 1] cuda:0");
+  EXPECT_EQ(one_call("float64[2, 3] on cuda:0", "trapezoid.dx(x)" + autocast),
+            "float64[2][1] cuda:0");
+  EXPECT_EQ(one_call("bfloat16[2, 3]", "trapezoid.dx(x) with (autocast_cpu=bfloat16)"),
+            "bfloat16[2][1]");
+}
+
+TEST(Rules, AViewAtPositionsInATensorStaysConjugated) {
+  const std::string start = "input x: complex64[4]; input at: int64[]; c = aten._conj(x); ";
+  EXPECT_EQ(outcome(start + "y: complex64[2] = aten.narrow.Tensor(c, 0, at, 2); return y"),
+            "complex64[2][1] conj view");
+  EXPECT_EQ(outcome(start + "y: complex64[4] = aten.tensor_split.tensor_indices_or_sections(c, at);"
+                            "return y"),
+            "complex64[4][1] conj view");
+}
+
 }  // namespace
 }  // namespace refold

@@ -86,6 +86,10 @@ Effects worst_effects(const Operator& op, Effects of_call) {
 
 std::optional<FakeTensor> declared_alias(const Schema& schema, size_t result,
                                          std::span<const Argument> arguments) {
+  // These read their positions from a tensor, so they are not registered and stay out of bodies.
+  const bool is_view = schema.name == "aten.narrow.Tensor" ||
+                       schema.name == "aten.tensor_split.tensor_indices_or_sections";
+  if (is_view && !arguments.empty() && arguments[0].is_tensor()) return arguments[0].tensor();
   if (schema.returns.empty()) return std::nullopt;
   const int parameter = schema.returns[std::min(result, schema.returns.size() - 1)].alias_of;
   if (parameter < 0 || !arguments[parameter].is_tensor()) return std::nullopt;

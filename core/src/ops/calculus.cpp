@@ -4,6 +4,7 @@
 #include "ops/family.h"
 #include "ops/gradients.h"
 #include "ops/options.h"
+#include "ops/promotion.h"
 #include "ops/reductions.h"
 #include "ops/strides.h"
 #include "ops/views.h"
@@ -36,7 +37,11 @@ Tensor trapezoids(RuleContext& rule, const Tensor& y, const Tensor* x, int64_t d
     }
     areas = arithmetic(rule, areas, between_samples(rule, rule.contiguous(sizes, x->dtype), dim));
   }
-  return rule.contiguous(areas.sizes, to_inexact(rule, areas.dtype));
+  // They are added up by `sum` or `cumsum`, which CUDA's autocast runs in float32.
+  const DType dtype = to_inexact(rule, areas.dtype);
+  const bool is_widened = y.device.kind == DeviceKind::cuda && rule.settings().autocast_cuda &&
+                          is_floating(dtype) && dtype != DType::float64;
+  return rule.contiguous(areas.sizes, is_widened ? DType::float32 : dtype);
 }
 
 template <bool is_cumulative>
