@@ -6,15 +6,18 @@
 namespace refold {
 namespace {
 
+std::string layer_in(const std::string& module, const std::string& middle) {
+  std::string layer;
+  for (const char c : layer_with(middle) + ';')
+    layer += c == ';' ? " module '" + module + "';" : std::string(1, c);
+  return layer;
+}
+
 /// A layer for each middle, all of whose nodes are in the module `h.N`.
 std::string named_layers(const std::vector<std::string>& middles) {
   std::string text;
-  for (size_t at = 0; at < middles.size(); ++at) {
-    std::string layer;
-    for (const char c : layer_with(middles[at]) + ';')
-      layer += c == ';' ? " module 'h.$';" : std::string(1, c);
-    text += repeated(layer, 1, static_cast<int>(at));
-  }
+  for (size_t at = 0; at < middles.size(); ++at)
+    text += repeated(layer_in("h.$", middles[at]), 1, static_cast<int>(at));
   return model_of(text, static_cast<int>(middles.size()));
 }
 
@@ -111,6 +114,112 @@ TEST(Causes, AMarkedGraphWithTwoKindsOfInputCountsTwiceBeforeAndAfter) {
           .program);
   EXPECT_EQ(analysis.nodes, 6);
   EXPECT_EQ(analysis.nodes_left, 6);
+}
+
+/// Each mismatch with its path and values, and then each design.
+std::string findings(const std::string& text, const FoldOptions& options = {}) {
+  const Analysis analysis = analyze(TextProgram(text).program, options);
+  std::string found;
+  for (const NearMiss& miss : analysis.mismatches) {
+    found += fmt::format("{} in {}:", miss.summary, miss.mismatch.path);
+    for (const Variant& variant : miss.variants) found += ' ' + variant.value;
+    found += std::ranges::count(miss.lines, true, &ComparedLine::differs) == 1 ? ";" : " unmarked;";
+  }
+  for (const Design& design : analysis.designs) found += design.summary + ';';
+  return found;
+}
+
+/// At a rate of 0 it has no nodes, as stochastic depth is usually written.
+std::string drop_path(double rate, const std::string& before = "k$ = aten.abs(d$)") {
+  if (rate == 0) return "m" + before.substr(1);
+  return fmt::format(
+      "{1}; r$ = aten.rand([4]); s$ = aten.add(r$, {0}); t$ = aten.floor(s$); "
+      "u$ = aten.div(k$, {0}); m$ = aten.mul(u$, t$)",
+      1 - rate, before);
+}
+
+TEST(DropRates, AreNamedWhenTheyTakeTurns) {
+  for (const char* const middle : {
+           "m$ = aten.dropout(d$, {0}, True)",
+           "m$ = aten.scaled_dot_product_attention(d$, d$, d$, dropout_p={0})",
+           "r$ = aten.rand_like(d$); k$ = aten.gt.Scalar(r$, {0}); m$ = aten.mul(k$, d$)",
+           "r$ = aten.new_empty(d$, [4]); k$ = aten.bernoulli_.float(r$, {1}); "
+           "u$ = aten.div_(k$, {1}); m$ = aten.mul(d$, u$)",
+       }) {
+    std::vector<std::string> middles;
+    for (const double rate : {0.25, 0.5, 0.25, 0.5, 0.25, 0.5})
+      middles.push_back(fmt::format(fmt::runtime(middle), rate, 1 - rate));
+    EXPECT_EQ(findings(named_layers(middles)), "h.1, 3, 5 differ from h.0 in drop rate: 0.25 0.5;");
+  }
+}
+
+TEST(DropRates, ALayerThatLeavesTheDropOutIsNoOtherKind) {
+  EXPECT_EQ(findings(named_layers({drop_path(0), drop_path(0.1), drop_path(0.2), drop_path(0.3)})),
+            "h.1-3 differ from h.0 in drop rate: 0 0.1 0.2 0.3;");
+  EXPECT_EQ(findings(named_layers({drop_path(0), drop_path(0.1)})),
+            "h.1 differs from h.0 in drop rate: 0 0.1;");
+}
+
+TEST(DropRates, AreNotNamedOnceTheyAreLifted) {
+  EXPECT_EQ(findings(named_layers({drop_path(0.1), drop_path(0.2), drop_path(0.3)}),
+                     {.lift_numbers = true}),
+            "");
+}
+
+TEST(DropRates, DoNotHideAnotherDifference) {
+  const std::string text =
+      named_layers({drop_path(0), drop_path(0.1), drop_path(0.2),
+                    drop_path(0.3, "k$ = aten.erf(d$)"), drop_path(0.4), drop_path(0.5)});
+  EXPECT_THAT(findings(text), HasSubstr("h.3 differs from h.1 in operator: aten.abs aten.erf;"));
+  EXPECT_THAT(findings(text), HasSubstr("drop rate: 0 0.1 0.2 0.4 0.5;"));
+}
+
+/// Six layers, each followed by a step of the loop from `y$` to `x^`.
+std::string looped(const std::string& usual, const std::string& odd, int at) {
+  std::string text;
+  for (int round = 0; round < 6; ++round) {
+    const std::string& step = round == at ? odd : usual;
+    std::string layer = layer_in("h.$", plain_middle);
+    if (!step.empty()) layer.replace(layer.find("x^"), 2, "y$");
+    text += repeated(layer + step, 1, round);
+  }
+  return model_of(text, 6);
+}
+
+const std::string floor_step = "x^ = aten.div.Tensor_mode(y$, 2, rounding_mode='floor')";
+
+TEST(Loop, AnotherConstantInAnyRoundIsReported) {
+  for (const int at : {0, 3, 5}) {
+    EXPECT_EQ(
+        findings(looped(floor_step, "x^ = aten.div.Tensor_mode(y$, 2, rounding_mode='trunc')", at)),
+        fmt::format("the step after h.{} differs from the step after h.{} in aten.div.Tensor_mode, "
+                    R"(argument rounding_mode: "floor" "trunc";)",
+                    at, at == 0 ? 1 : 0));
+  }
+  EXPECT_EQ(findings(looped(floor_step, floor_step, 0)), "");
+}
+
+TEST(Loop, AnotherOperatorOrAMissingStepIsReported) {
+  const std::string start = "the step after h.2 differs from the step after h.0 in operator: ";
+  EXPECT_EQ(findings(looped(floor_step, "x^ = aten.erf(y$)", 2)),
+            start + "aten.div.Tensor_mode aten.erf;");
+  EXPECT_EQ(findings(looped(floor_step, "", 2)), start + "aten.div.Tensor_mode nothing;");
+}
+
+TEST(Loop, AStepThatOneRoundAddsKeepsNothingApart) {
+  EXPECT_EQ(findings(looped("", floor_step, 2)), "");
+}
+
+TEST(Outside, AModuleLikeTheLayersIsComparedWithThem) {
+  const auto with_final = [](const std::string& middle) {
+    return model_of(repeated(layer_in("h.$", "m$ = aten.mul(d$, 2)"), 5) +
+                        repeated(layer_in("head.final", middle), 1, 5),
+                    6);
+  };
+  EXPECT_EQ(findings(with_final("m$ = aten.mul(d$, 3)")),
+            "head.final differs from h.0 in aten.mul.Tensor, argument other: 2 3;");
+  EXPECT_EQ(findings(with_final("m$ = aten.mul(d$, 3)"), {.lift_numbers = true}), "");
+  EXPECT_EQ(findings(with_final("m$ = aten.mul(d$, 2)")), "");
 }
 
 TEST(Channel, NamesEachCopyAndEndsWithASummary) {

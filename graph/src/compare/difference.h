@@ -23,6 +23,8 @@ enum class Property : uint8_t {
   strides,
   offset,
   requires_grad,
+  /// No metadata, but a constant with advice of its own.
+  drop_rate,
 };
 
 struct Difference : Mismatch {

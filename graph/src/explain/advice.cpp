@@ -23,9 +23,17 @@ const char* advice_for_metadata(Property property) {
     case Property::symbol:
       return "The sizes are equal in the example, but may vary apart. If they never do, declare "
              "both with one Dim. Otherwise there is nothing to do.";
+    case Property::drop_rate:
     case Property::other: break;
   }
   return "If it is meant, there is nothing to do. Otherwise pass the same kind of value to each.";
+}
+
+const char* advice_for_drop_rate(const Difference& difference) {
+  return difference.may_be_lifted
+             ? "With --lift-numbers (lift_numbers=True), as in a compile, all rates but 0 share a "
+               "body. One rate for all would too, but changes how the model trains."
+             : "One rate for all would share a body, but changes how the model trains.";
 }
 
 // A function enters a scope of settings again, which a body of one graph cannot.
@@ -44,6 +52,7 @@ const char* advice_for(const Difference& difference) {
       return "If it is meant, there is nothing to do. Otherwise run the same operators in each "
              "copy.";
     case MismatchKind::constant:
+      if (difference.property == Property::drop_rate) return advice_for_drop_rate(difference);
       return difference.may_be_lifted
                  ? "Keep the number in a buffer, or fold with --lift-numbers (lift_numbers=True)."
                  : "If it is meant, there is nothing to do. Otherwise give each copy the same "

@@ -1,5 +1,6 @@
 // A list is taken apart in steps, and each takes out what is by design:
 //
+// 0. Blocks that differ only in a drop rate are one entry, and from then on count as equal.
 // 1. Blocks whose outputs have other shapes are other stages, and the first of a stage may still
 //    take the shape of the last.
 // 2. A block that differs only in what an odd block before it has passed on belongs to that one.
@@ -14,6 +15,7 @@
 #include <numeric>
 
 #include "explain/block_pair.h"
+#include "explain/drop_rates.h"
 #include "refold/graph/labels.h"
 #include "regions/objections.h"
 
@@ -74,6 +76,11 @@ std::map<uint32_t, Members> by_period(const Members& members) {
   return best;
 }
 
+// Among blocks of one variant, the first that has not left out a drop.
+Members::iterator longest(Members& members) {
+  return std::ranges::max_element(members, {}, [](const Member& it) { return it.block->length(); });
+}
+
 std::vector<std::string> labels_of(const Members& members) {
   std::vector<std::string> labels;
   labels.reserve(members.size());
@@ -89,32 +96,43 @@ class ListExplainer {
   ListFindings run() && {
     WordTable encodings;
     Encoding encoding;
-    std::vector<Members> stages;
-    uint64_t shape = 0;
+    Members all;
     for (const Block& block : list_.blocks) {
-      const uint64_t own = output_shape(block).value_or(shape);
-      if (std::exchange(shape, own) != own || stages.empty()) stages.emplace_back();
       nodes_.encoder.interval(block.begin, block.end, encoding);
-      stages.back().push_back({&block, encodings.intern(encoding.words), {}, stages.back().size()});
+      all.push_back({&block, encodings.intern(encoding.words)});
     }
     if (encodings.size() == 1) return {};
     findings_.has_differences = true;
+    explain_drop_rates(all);
+    std::vector<Members> stages;
+    uint64_t shape = 0;
+    for (Member& member : all) {
+      const uint64_t own = output_shape(nodes_, *member.block).value_or(shape);
+      if (std::exchange(shape, own) != own || stages.empty()) stages.emplace_back();
+      member.place = stages.back().size();
+      stages.back().push_back(member);
+    }
     for (Members& stage : stages) explain_stage(stage);
     describe_design(stages.size());
     return std::move(findings_);
   }
 
  private:
-  std::optional<uint64_t> output_shape(const Block& block) const {
-    for (uint32_t at = block.end; at-- > block.begin;) {
-      const Node& node = nodes_.graph.nodes()[at];
-      for (uint32_t result = node.result_count; result-- > 0;) {
-        const ValueId value = node.result(result);
-        if (nodes_.meta(value) != nullptr && nodes_.is_used_from(value, block.end))
-          return example_shape(nodes_, value);
-      }
+  // Gives the blocks that differ only in a drop rate one variant, once that has been said.
+  void explain_drop_rates(Members& all) {
+    std::vector<RateGroup> costly;
+    int64_t cost = 0;
+    for (RateGroup& group : group_by_all_but_rates(nodes_, list_)) {
+      Members members;
+      for (const RateGroup::Member& member : group.members) members.push_back(all[member.number]);
+      const int64_t excess = excess_of(members, longest(members)->block->length());
+      for (const RateGroup::Member& member : group.members)
+        all[member.number].variant = members.back().variant;
+      if (excess <= 0) continue;
+      cost += excess;
+      costly.push_back(std::move(group));
     }
-    return std::nullopt;
+    if (!costly.empty()) explain_rates(nodes_, list_, costly, cost, out_);
   }
 
   // The last cause between two neighbours, if it is in a tensor that a node has computed.
@@ -213,6 +231,8 @@ class ListExplainer {
     if (count == kind.size()) return;
     std::map<uint32_t, Members> variants;
     for (const Member& member : kind) variants[member.variant].push_back(member);
+    for (auto& [variant, members] : variants)
+      std::rotate(members.begin(), longest(members), members.end());
     // Of blocks that all differ, the first is the likeliest to have a job of its own.
     const bool is_first_special =
         count == 1 && BlockPair(nodes_, *kind[1].block, *kind[0].block).right_computes_for_others();
@@ -376,6 +396,18 @@ uint64_t example_shape(const NodeSequence& nodes, ValueId value) {
     shape = shape * 1'000'003 + static_cast<uint64_t>(example);
   }
   return shape;
+}
+
+std::optional<uint64_t> output_shape(const NodeSequence& nodes, const Block& block) {
+  for (uint32_t at = block.end; at-- > block.begin;) {
+    const Node& node = nodes.graph.nodes()[at];
+    for (uint32_t result = node.result_count; result-- > 0;) {
+      const ValueId value = node.result(result);
+      if (nodes.meta(value) != nullptr && nodes.is_used_from(value, block.end))
+        return example_shape(nodes, value);
+    }
+  }
+  return std::nullopt;
 }
 
 ListFindings explain_list(const ListContext& context, const BlockList& list, Explanations& out) {

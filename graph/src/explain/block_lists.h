@@ -39,5 +39,7 @@ ListFindings explain_list(const ListContext& context, const BlockList& list, Exp
 
 /// The sizes that a tensor has in the example, as one number.
 uint64_t example_shape(const NodeSequence& nodes, ValueId value);
+/// That of the last tensor that the block passes on.
+std::optional<uint64_t> output_shape(const NodeSequence& nodes, const Block& block);
 
 }  // namespace refold::detail

@@ -88,6 +88,15 @@ std::string line_of(const NodeSequence& nodes, uint32_t position) {
 
 }  // namespace
 
+std::string_view operator_family(const Node& node) {
+  constexpr std::string_view prefix = "aten.";
+  std::string_view name = node.op->name();
+  if (!name.starts_with(prefix)) return name;
+  name.remove_prefix(prefix.size());
+  name = name.substr(0, name.find('.'));
+  return name.substr(0, name.find_last_not_of('_') + 1);
+}
+
 BlockPair::BlockPair(NodeSequence& nodes, const Block& left, const Block& right)
     : nodes_(nodes), left_(left), right_(right), a_{nodes.encoder}, b_{nodes.encoder} {
   nodes.encoder.interval(left.begin, left.end, a_.encoding);
@@ -281,9 +290,15 @@ std::vector<Cause> BlockPair::find_causes(bool are_own) {
   return found;
 }
 
-std::vector<ComparedLine> BlockPair::lines_around(const Cause& cause) {
+std::vector<ComparedLine> BlockPair::lines_around(uint32_t position) {
+  const auto has_it = [&](const auto& row) {
+    return row.first == position || row.second == position;
+  };
+  return lines_at(std::ranges::find_if(alignment(), has_it) - alignment().begin());
+}
+
+std::vector<ComparedLine> BlockPair::lines_at(int64_t row) {
   const Alignment& rows = alignment();
-  const int64_t row = cause.row;
   std::vector<ComparedLine> lines;
   for (int64_t at = std::max<int64_t>(row - lines_of_context, 0);
        at < std::min<int64_t>(row + lines_of_context + 1, std::ssize(rows)); ++at) {

@@ -23,6 +23,9 @@ struct Cause {
 using Alignment = std::vector<std::pair<uint32_t, uint32_t>>;
 inline constexpr uint32_t no_partner = UINT32_MAX;
 
+/// `add` for every overload of `aten.add` and `aten.add_`.
+std::string_view operator_family(const Node& node);
+
 class BlockPair {
  public:
   /// All three must outlive it.
@@ -42,9 +45,12 @@ class BlockPair {
   bool right_computes_only_sizes();
   /// The first own cause beside such nodes and those that lead to them. Wiring is not compared.
   std::vector<Cause> causes_beside_those();
-  std::vector<ComparedLine> lines_around(const Cause& cause);
+  std::vector<ComparedLine> lines_around(const Cause& cause) { return lines_at(cause.row); }
+  /// Around a node of either block.
+  std::vector<ComparedLine> lines_around(uint32_t position);
 
  private:
+  std::vector<ComparedLine> lines_at(int64_t row);
   std::vector<Cause> find_causes(bool are_own);
   bool differs_in_gradient_only(size_t field) const;
   const Alignment& alignment();

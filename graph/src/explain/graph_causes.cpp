@@ -5,6 +5,7 @@
 // are not reported.
 #include <cmath>
 
+#include "explain/around_layers.h"
 #include "explain/block_lists.h"
 #include "explain/operator_blocks.h"
 
@@ -46,6 +47,7 @@ class GraphExplainer {
       }
       if (found.design && (list < named_ || named_ == 0)) out_.add_design(std::move(*found.design));
     }
+    explain_around_layers(min_nodes);
     for (const auto& [kept, cost] : at_cuts_) {
       if (!has_differences[home_of(*kept).list]) add_refusal(*kept, cost);
     }
@@ -60,6 +62,17 @@ class GraphExplainer {
 
   // Beside a model's layers, two runs with the same operators are mostly chance.
   size_t fewest_copies() const { return named_ > 0 ? 3 : 2; }
+
+  void explain_around_layers(uint32_t min_nodes) {
+    if (named_ == 0) return;
+    const ListContext context{nodes_, costs_, min_nodes, refused_};
+    const std::span<const BlockList> named(lists_.data(), named_);
+    std::vector<bool> is_taken;
+    is_taken.reserve(homes_.size());
+    for (const Home& home : homes_) is_taken.push_back(home.block != nullptr);
+    for (const BlockList& list : named) explain_loop(context, list, is_taken, out_);
+    explain_modules_outside(context, named, is_taken, out_);
+  }
 
   uint64_t shape_of(const Block& block) const {
     uint64_t shape = 0;
