@@ -19,15 +19,18 @@ endforeach()
 add_custom_target(threaded_tests DEPENDS logging_tests cache_tests)
 set_tests_properties(logging_tests cache_tests PROPERTIES LABELS threads)
 
-# A program that was written against release 0.1.
-add_executable(release_front_end compatibility/front_end.cpp)
-refold_set_options(release_front_end)
-target_compile_options(release_front_end PRIVATE -O0)
-target_link_libraries(release_front_end PRIVATE refold)
-add_test(NAME release_front_end COMMAND release_front_end
-  WORKING_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/compatibility)
-# It gets a copy of its files, since it would add to a profile that it could not use.
-file(COPY compatibility/folded.pt2 compatibility/profiles DESTINATION compatibility)
+# Programs that were written against earlier releases. Each gets a copy of its files, since it would
+# add to a profile that it could not use.
+function(refold_add_release_test name folder)
+  add_executable(${name} ${folder}/front_end.cpp)
+  refold_set_options(${name})
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE refold)
+  add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${name}_files)
+  file(COPY ${folder}/folded.pt2 ${folder}/program.txt ${folder}/profiles DESTINATION ${name}_files)
+endfunction()
+refold_add_release_test(release_0_1 compatibility)
+refold_add_release_test(release_0_2 compatibility/release_0_2)
 
 # These use the built programs as a user would.
 foreach(module tools/test_command tools/test_files tools/test_exports tools/test_examples

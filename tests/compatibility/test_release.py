@@ -1,13 +1,14 @@
-"""The files of release 0.1 still open, and the command still has its flags and JSON fields.
+"""The files of earlier releases still open, and the command still has their flags and JSON fields.
 
-The stored files are that release's own output. `REFOLD_BIN=ITS_FOLDER python3 test_release.py`
-wrote command.json; never make it with a later build.
+The stored files are those releases' own output: 0.1's here, and 0.2's in release_0_2/. With a
+release's build, `REFOLD_BIN=ITS_FOLDER python3 test_release.py FOLDER` wrote each command.json.
 """
 
 import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -25,6 +26,12 @@ RUNS = [
     "print folded.pt2 --no-locations --stacks",
     "ops",
 ]
+LATER_RUNS = [
+    "analyze release_0_2/program.txt --lift-numbers",
+    "fold release_0_2/folded.pt2 -o OUT.json --lift-numbers",
+    "analyze ../../examples/demo.pt2",
+]
+RELEASES = {HERE: RUNS, HERE / "release_0_2": RUNS + LATER_RUNS}
 
 
 def refold(line):
@@ -45,12 +52,12 @@ def fields(value, path=""):
     return {f"{path}: {'number' if is_number else type(value).__name__}"}
 
 
-def surface():
+def surface(runs):
     found = {
         command: set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", refold(f"{command} --help").stdout))
         for command in COMMANDS
     }
-    for line in RUNS:
+    for line in runs:
         done = refold(f"{line} --json")
         found[line] = fields(json.loads(done.stdout)) | {f"exit {done.returncode}"}
     return found
@@ -58,20 +65,28 @@ def surface():
 
 class Release(unittest.TestCase):
     def test_flags_fields_and_exit_codes_remain(self):
-        now = surface()
-        for key, then in json.loads((HERE / "command.json").read_text()).items():
-            with self.subTest(key):
-                self.assertEqual(set(then.split(", ")) - now[key], set())
+        now = surface(RUNS + LATER_RUNS)
+        for folder in RELEASES:
+            for key, then in json.loads((folder / "command.json").read_text()).items():
+                with self.subTest(key, release=folder.name):
+                    self.assertEqual(set(then.split(", ")) - now[key], set())
 
     def test_the_text_form_reads_as_it_was_printed(self):
-        text = (HERE / "program.txt").read_text()
-        self.assertEqual(refold("print program.txt --stacks").stdout, text)
+        for version, name in enumerate(["program.txt", "release_0_2/program.txt"], 1):
+            header, _, text = (HERE / name).read_text().partition("\n")
+            self.assertEqual(header, f"refold {version}")
+            self.assertEqual(refold(f"print {name} --stacks").stdout.partition("\n")[2], text)
 
     def test_a_folded_archive_keeps_its_calls(self):
         (body,) = json.loads(refold("analyze folded.pt2 --json").stdout)["bodies"]
         self.assertEqual((body["nodes"], body["calls"], body["modules"]), (5, 3, ["0", "1", "2"]))
 
+    def test_an_archive_with_lifted_numbers_keeps_its_calls(self):
+        (body,) = json.loads(refold("analyze release_0_2/folded.pt2 --json").stdout)["bodies"]
+        self.assertEqual((body["nodes"], body["calls"], body["modules"]), (6, 3, ["1", "2", "3"]))
+
 
 if __name__ == "__main__":
-    stored = {key: ", ".join(sorted(found)) for key, found in surface().items()}
-    (HERE / "command.json").write_text(json.dumps(stored, indent=1) + "\n")
+    release = Path(sys.argv[1]).resolve()
+    stored = {key: ", ".join(sorted(found)) for key, found in surface(RELEASES[release]).items()}
+    (release / "command.json").write_text(json.dumps(stored, indent=1) + "\n")
