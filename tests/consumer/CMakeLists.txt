@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(consumer CXX)
+project(toy CXX)
 
 if(REFOLD_SOURCE)
   add_subdirectory(${REFOLD_SOURCE} refold)
@@ -7,5 +7,5 @@ else()
   find_package(refold REQUIRED)
 endif()
 
-add_executable(consumer trace.cpp)
-target_link_libraries(consumer PRIVATE refold::refold)
+add_executable(toy tutorial.cpp)
+target_link_libraries(toy PRIVATE refold::refold)

@@ -1,8 +1,9 @@
 """The examples and the benchmark program, as their users run them."""
 
 import json
+import re
 
-from harness import DEMO, CommandTest
+from harness import DEMO, ROOT, CommandTest
 
 
 class Examples(CommandTest):
@@ -16,6 +17,20 @@ class Examples(CommandTest):
         self.assertEqual(
             [f"[0/{n}] layer: installed" in first.stderr for n in (0, 1)], [True, False]
         )
+
+    def test_the_tutorial_is_one_program_and_prints_what_its_page_shows(self):
+        page = (ROOT / "docs/front-end.md").read_text()
+        code, shown = (
+            "\n".join(re.findall(rf"^```{kind}\n(.*?)^```", page, re.M | re.S))
+            for kind in ("cpp", "text")
+        )
+        self.assertEqual(code, (ROOT / "examples/tutorial.cpp").read_text().partition("\n")[2])
+        done = self.run_program(program="example_tutorial")
+        printed = set((done.stdout + done.stderr).splitlines())
+        self.assertEqual(set(shown.splitlines()) - printed - {"", "..."}, set())
+        (project,) = re.findall(r"^```cmake\n(.*?)^```", page, re.M | re.S)
+        built = (ROOT / "tests/consumer/CMakeLists.txt").read_text().splitlines()
+        self.assertEqual(set(project.splitlines()) - set(map(str.strip, built)), set())
 
     def test_an_ir_of_its_own(self):
         output = self.run_program(program="example_own_ir").stdout
