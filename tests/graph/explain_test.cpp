@@ -160,6 +160,21 @@ TEST(DropRates, ALayerThatLeavesTheDropOutIsNoOtherKind) {
             "h.1 differs from h.0 in drop rate: 0 0.1;");
 }
 
+TEST(DropRates, AreFoundAmongCallsOfPythonFunctions) {
+  const auto findings_with = [](const char* middle) {
+    std::vector<std::string> middles;
+    for (const double rate : {0.25, 0.5, 0.25, 0.5})
+      middles.push_back(fmt::format(fmt::runtime(middle), rate, 1 - rate));
+    return findings("pure torch.nn.functional.dropout; pure torch.add\n" + named_layers(middles));
+  };
+  const std::string wanted = "h.1, 3 differ from h.0 in drop rate: 0.25 0.5;";
+  EXPECT_EQ(findings_with("m$: float32[s, 4] = torch.nn.functional.dropout(d$, {0}, True)"),
+            wanted);
+  EXPECT_EQ(findings_with("r$ = aten.rand([4]); k$: float32[4] = torch.add({1}, r$); "
+                          "t$ = aten.floor_(k$); m$ = aten.mul(d$, k$)"),
+            wanted);
+}
+
 TEST(DropRates, AreNotNamedOnceTheyAreLifted) {
   EXPECT_EQ(findings(named_layers({drop_path(0.1), drop_path(0.2), drop_path(0.3)}),
                      {.lift_numbers = true}),

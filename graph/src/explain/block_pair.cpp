@@ -91,8 +91,7 @@ std::string line_of(const NodeSequence& nodes, uint32_t position) {
 std::string_view operator_family(const Node& node) {
   constexpr std::string_view prefix = "aten.";
   std::string_view name = node.op->name();
-  if (!name.starts_with(prefix)) return name;
-  name.remove_prefix(prefix.size());
+  name.remove_prefix(name.starts_with(prefix) ? prefix.size() : name.rfind('.') + 1);
   name = name.substr(0, name.find('.'));
   return name.substr(0, name.find_last_not_of('_') + 1);
 }

@@ -23,7 +23,7 @@ struct Cause {
 using Alignment = std::vector<std::pair<uint32_t, uint32_t>>;
 inline constexpr uint32_t no_partner = UINT32_MAX;
 
-/// `add` for every overload of `aten.add` and `aten.add_`.
+/// `add` for every overload of `aten.add` and `aten.add_`, and for `torch.add` or `Tensor.add_`.
 std::string_view operator_family(const Node& node);
 
 class BlockPair {

@@ -21,8 +21,7 @@ bool is_one_of(const Node& node, std::initializer_list<std::string_view> familie
   return std::ranges::count(families, operator_family(node)) > 0;
 }
 
-std::optional<double> number_at(const NodeSequence& nodes, const Node& node,
-                                std::optional<size_t> parameter) {
+std::optional<double> number_at(const NodeSequence& nodes, const Node& node, size_t parameter) {
   std::optional<double> number;
   for_each_argument(nodes.graph.operands(node), [&](size_t at, std::span<const Operand> operands) {
     if (at != parameter || operands[0].kind() != Operand::Kind::constant) return;
@@ -33,9 +32,14 @@ std::optional<double> number_at(const NodeSequence& nodes, const Node& node,
   return number;
 }
 
+// A Python function's arguments have names only where the call gives them.
 std::optional<double> number_named(const NodeSequence& nodes, const Node& node,
-                                   std::string_view parameter) {
-  return number_at(nodes, node, node.op->schema.find_parameter(parameter));
+                                   std::string_view parameter, size_t position) {
+  return number_at(nodes, node, node.op->schema.find_parameter(parameter).value_or(position));
+}
+
+bool has_in_name(const Node& node, std::string_view part) {
+  return operator_family(node).find(part) != std::string_view::npos;
 }
 
 std::vector<ValueId> tensors_of(const NodeSequence& nodes, const Node& node) {
@@ -49,10 +53,13 @@ std::vector<ValueId> tensors_of(const NodeSequence& nodes, const Node& node) {
 
 // The share of a mask that the node makes zero, if it is the one that decides that.
 std::optional<double> rate_of_mask(const NodeSequence& nodes, const Node& node) {
-  if (is_one_of(node, {"gt", "ge"})) return number_at(nodes, node, 1);
-  const bool keeps = is_one_of(node, {"bernoulli", "add", "lt", "le"});
-  const std::optional<double> kept = keeps ? number_at(nodes, node, 1) : std::nullopt;
-  return kept ? std::optional(1 - *kept) : std::nullopt;
+  const std::optional<double> before = number_at(nodes, node, 0);
+  const std::optional<double> number = before ? before : number_at(nodes, node, 1);
+  const bool is_greater = is_one_of(node, {"gt", "ge"});
+  if (!number || !(is_greater || is_one_of(node, {"lt", "le", "bernoulli", "add", "iadd"})))
+    return std::nullopt;
+  const bool keeps_above = before ? is_one_of(node, {"lt", "le"}) : is_greater;
+  return keeps_above ? *number : 1 - *number;
 }
 
 bool are_equal_beside_drops(NodeSequence& nodes, const Drops& left, const Drops& right) {
@@ -64,7 +71,9 @@ bool are_equal_beside_drops(NodeSequence& nodes, const Drops& left, const Drops&
     const Block one{a, a + 1};
     const Block other{b, b + 1};
     for (const Cause& cause : BlockPair(nodes, one, other).own_causes()) {
-      if (!cause.difference.path.ends_with("dropout_p")) return false;
+      const std::string& path = cause.difference.path;
+      const bool is_rate = path.ends_with("argument dropout_p") || path.ends_with("argument 4");
+      if (!is_rate || !has_in_name(nodes.graph.nodes()[a], "attention")) return false;
     }
   }
 }
@@ -110,24 +119,25 @@ const RateGroup::Member& with_usual_rate(const RateGroup& group) {
 }  // namespace
 
 Drops::Drops(const NodeSequence& nodes, const Block& block)
-    : nodes_(nodes), block_(block), is_included_(block.length()), uses_(block.length()) {
+    : nodes_(nodes), block_(block), is_included_(block.length()), use_counts_(block.length()) {
   for (uint32_t at = block.begin; at < block.end; ++at) {
     for (const ValueId value : tensors_of(nodes, node(at))) {
-      if (nodes.defined_by(value) <= block.begin) continue;
-      Uses& uses = uses_[nodes.defined_by(value) - 1 - block.begin];
-      if (uses.count++ == 0) uses.first = at;
+      if (nodes.defined_by(value) > block.begin)
+        ++use_counts_[nodes.defined_by(value) - 1 - block.begin];
     }
   }
   for (uint32_t at = block.begin; at < block.end; ++at) {
     if (node(at).result_count == 0 || includes(at)) continue;
-    const std::vector<ValueId> tensors = tensors_of(nodes, node(at));
-    const std::optional<double> p = number_named(nodes, node(at), "p");
-    if (p && !tensors.empty() && operator_family(node(at)).find("dropout") != std::string::npos) {
-      drops_.push_back({at, *p});
+    if (has_in_name(node(at), "dropout")) {
+      const std::vector<ValueId> tensors = tensors_of(nodes, node(at));
+      const std::optional<double> rate = number_named(nodes, node(at), "p", 1);
+      if (!rate || tensors.empty()) continue;
+      drops_.push_back({at, *rate});
       include(at);
       undropped_[node(at).result()] = tensors[0];
-    } else if (const std::optional<double> rate = number_named(nodes, node(at), "dropout_p")) {
-      drops_.push_back({at, *rate});
+    } else if (has_in_name(node(at), "scaled_dot_product")) {
+      if (const std::optional<double> rate = number_named(nodes, node(at), "dropout_p", 4))
+        drops_.push_back({at, *rate});
     } else if (is_one_of(node(at), {"bernoulli", "rand", "rand_like", "uniform"})) {
       add_mask(at);
     }
@@ -136,23 +146,32 @@ Drops::Drops(const NodeSequence& nodes, const Block& block)
 
 void Drops::include_if_only_used_once(ValueId value) {
   const uint32_t cut = nodes_.defined_by(value);
-  if (cut > block_.begin && uses_[cut - 1 - block_.begin].count == 1) include(cut - 1);
+  if (cut > block_.begin && use_counts_[cut - 1 - block_.begin] == 1) include(cut - 1);
 }
 
 void Drops::add_mask(uint32_t draw) {
   std::vector<uint32_t> steps{draw};
   std::optional<Drop> drop;
   std::vector<ValueId> tensors;
-  do {
-    const std::optional<double> rate = rate_of_mask(nodes_, node(steps.back()));
-    if (rate && !drop) drop = Drop{steps.back(), *rate};
-    const Uses& uses = uses_[steps.back() - block_.begin];
-    if (uses.count == 0) return;
-    steps.push_back(uses.first);
-    tensors = tensors_of(nodes_, node(uses.first));
-  } while (tensors.size() == 1);
+  // By storage, since Python may go on with a tensor and not with the result of a change in place.
+  uint32_t mask = nodes_.storage(node(draw).result());
+  const auto is_mask = [&](ValueId value) { return nodes_.storage(value) == mask; };
+  for (uint32_t at = draw; at < block_.end && tensors.size() < 2; ++at) {
+    if (at > draw) {
+      std::vector<ValueId> taken = tensors_of(nodes_, node(at));
+      if (std::ranges::none_of(taken, is_mask)) continue;
+      steps.push_back(at);
+      tensors = std::move(taken);
+    }
+    if (tensors.size() > 1 || node(at).result_count == 0) continue;
+    mask = nodes_.storage(node(at).result());
+    const std::optional<double> rate = rate_of_mask(nodes_, node(at));
+    if (rate && !drop) drop = Drop{at, *rate};
+  }
+  if (tensors.size() != 2) return;
   const Node& product = node(steps.back());
-  if (!drop || !(drop->rate >= 0 && drop->rate <= 1) || !is_one_of(product, {"mul"})) return;
+  if (!drop || !(drop->rate >= 0 && drop->rate <= 1) || !is_one_of(product, {"mul", "imul"}))
+    return;
 
   drops_.push_back(*drop);
   for (const uint32_t step : steps) include(step);
@@ -163,14 +182,13 @@ void Drops::add_mask(uint32_t draw) {
   for (const ValueId blank : tensors_of(nodes_, node(draw))) {
     if (is_made_by(blank, {"empty", "empty_like", "new_empty"})) include_if_only_used_once(blank);
   }
-  const bool is_mask_first = nodes_.defined_by(tensors[0]) == steps.end()[-2] + 1;
-  ValueId values = tensors[is_mask_first ? 1 : 0];
-  if (is_made_by(values, {"div"})) {
+  ValueId values = tensors[is_mask(tensors[0]) ? 1 : 0];
+  if (is_made_by(values, {"div", "truediv"})) {
     const Node& scaling = node(nodes_.defined_by(values) - 1);
     const std::optional<double> by = number_at(nodes_, scaling, 1);
-    if (by && std::abs(*by + drop->rate - 1) < 1e-6) {
+    if (by && !tensors_of(nodes_, scaling).empty() && std::abs(*by + drop->rate - 1) < 1e-6) {
       include_if_only_used_once(values);
-      values = tensors_of(nodes_, scaling).at(0);
+      values = tensors_of(nodes_, scaling)[0];
     }
   }
   if (product.result_count > 0) undropped_[product.result()] = values;

@@ -25,11 +25,6 @@ class Drops {
   std::vector<uint64_t> outline() const;
 
  private:
-  struct Uses {
-    uint32_t count = 0;
-    uint32_t first = 0;
-  };
-
   const Node& node(uint32_t position) const { return nodes_.graph.nodes()[position]; }
   void include(uint32_t position) { is_included_[position - block_.begin] = true; }
   void include_if_only_used_once(ValueId value);
@@ -39,8 +34,8 @@ class Drops {
   const Block& block_;
   std::vector<Drop> drops_;
   std::vector<bool> is_included_;
-  // By node, the uses of its results within the block.
-  std::vector<Uses> uses_;
+  // By node, how often the block uses its results.
+  std::vector<uint32_t> use_counts_;
   // For each result that is dropped from, the value that it would be at a rate of 0.
   std::map<ValueId, ValueId> undropped_;
 };
