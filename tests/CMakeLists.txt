@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 
 # One executable for each folder, linked against that folder's library alone.
-foreach(folder logging core cache graph)
+foreach(folder logging core cache graph tools)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   set(target ${folder}_tests)
   add_executable(${target} ${sources})

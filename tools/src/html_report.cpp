@@ -266,9 +266,12 @@ std::string detail::to_html(std::span<const Report* const> reports) {
   if (reports.size() == 1) return tools::to_html(*reports[0]);
   std::vector<const Report*> shown(reports.begin(), reports.end());
   if (shown.size() > html::most_graphs) {
-    std::ranges::stable_sort(shown, std::greater(),
+    std::vector<const Report*> slowest = shown;
+    std::ranges::stable_sort(slowest, std::greater(),
                              [](const Report* report) { return total_seconds(report->history); });
-    shown.resize(html::most_graphs);
+    slowest.resize(html::most_graphs);
+    std::erase_if(shown,
+                  [&](const Report* report) { return std::ranges::count(slowest, report) == 0; });
   }
   std::string links;
   std::string sections;

@@ -186,8 +186,8 @@ std::string detail::to_text(std::span<const Report* const> reports) {
   constexpr size_t most_quiet_graphs = 8;
   if (reports.size() == 1) return tools::to_text(*reports[0]);
   std::string text = headline(reports) + '\n';
-  std::string quiet;
   size_t quiet_count = 0;
+  bool follows_quiet = false;
   for (const Report* report : reports) {
     TextPage page({});
     const History& history = report->history;
@@ -196,9 +196,11 @@ std::string detail::to_text(std::span<const Report* const> reports) {
                                           duration(total_seconds(history)));
     if (history.fallbacks.empty() && history.recompiles.empty() && analysis.mismatches.empty() &&
         analysis.refusals.empty() && analysis.designs.empty()) {
-      if (++quiet_count <= most_quiet_graphs) quiet += printable(title) + '\n';
+      if (++quiet_count <= most_quiet_graphs)
+        text += (std::exchange(follows_quiet, true) ? "" : "\n") + printable(title) + '\n';
       continue;
     }
+    follows_quiet = false;
     page.section(title);
     for (const std::string& reason : history.fallbacks) page.line("  fell back: " + reason);
     for (const std::string& reason : history.recompiles) page.line("  compiled again: " + reason);
@@ -212,9 +214,9 @@ std::string detail::to_text(std::span<const Report* const> reports) {
     text += std::move(page).text();
   }
   if (quiet_count > most_quiet_graphs)
-    quiet += fmt::format("and {} with nothing to explain\n",
-                         counted(quiet_count - most_quiet_graphs, "more graph"));
-  return quiet.empty() ? text : text + '\n' + quiet;
+    text += fmt::format("\nand {} with nothing to explain\n",
+                        counted(quiet_count - most_quiet_graphs, "more graph"));
+  return text;
 }
 
 }  // namespace refold::tools
