@@ -21,16 +21,16 @@ set_tests_properties(logging_tests cache_tests PROPERTIES LABELS threads)
 
 # Programs that were written against earlier releases. Each gets a copy of its files, since it would
 # add to a profile that it could not use.
-function(refold_add_release_test name folder)
+function(refold_add_release_test name folder archive)
   add_executable(${name} ${folder}/front_end.cpp)
   refold_set_options(${name})
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE refold)
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${name}_files)
-  file(COPY ${folder}/folded.pt2 ${folder}/program.txt ${folder}/profiles DESTINATION ${name}_files)
+  file(COPY ${folder}/${archive} ${folder}/program.txt ${folder}/profiles DESTINATION ${name}_files)
 endfunction()
-refold_add_release_test(release_0_1 compatibility)
-refold_add_release_test(release_0_2 compatibility/release_0_2)
+refold_add_release_test(release_0_1 compatibility folded.pt2)
+refold_add_release_test(release_0_2 compatibility/release_0_2 lifted.pt2)
 
 # These use the built programs as a user would.
 foreach(module tools/test_command tools/test_files tools/test_exports tools/test_examples

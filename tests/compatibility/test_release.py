@@ -28,7 +28,7 @@ RUNS = [
 ]
 LATER_RUNS = [
     "analyze release_0_2/program.txt --lift-numbers",
-    "fold release_0_2/folded.pt2 -o OUT.json --lift-numbers",
+    "fold release_0_2/lifted.pt2 -o OUT.json --lift-numbers",
     "analyze ../../examples/demo.pt2",
 ]
 RELEASES = {HERE: RUNS, HERE / "release_0_2": RUNS + LATER_RUNS}
@@ -82,7 +82,7 @@ class Release(unittest.TestCase):
         self.assertEqual((body["nodes"], body["calls"], body["modules"]), (5, 3, ["0", "1", "2"]))
 
     def test_an_archive_with_lifted_numbers_keeps_its_calls(self):
-        (body,) = json.loads(refold("analyze release_0_2/folded.pt2 --json").stdout)["bodies"]
+        (body,) = json.loads(refold("analyze release_0_2/lifted.pt2 --json").stdout)["bodies"]
         self.assertEqual((body["nodes"], body["calls"], body["modules"]), (6, 3, ["1", "2", "3"]))
 
 

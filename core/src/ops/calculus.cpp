@@ -8,6 +8,7 @@
 #include "ops/reductions.h"
 #include "ops/strides.h"
 #include "ops/views.h"
+#include "refold/core/shape_env.h"
 
 namespace refold::ops {
 namespace {

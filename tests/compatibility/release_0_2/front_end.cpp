@@ -69,7 +69,7 @@ void read_files() {
   check(refold::analyze(text, {.lift_numbers = true}).mismatches.size() == 1, "numbers are lifted");
 
   refold::FakeMode other(context);
-  const refold::Program folded = refold::load_program("folded.pt2", other);
+  const refold::Program folded = refold::load_program("lifted.pt2", other);
   check(refold::propagate(folded).failures.empty(), "a folded archive propagates");
   check(refold::analyze(folded).bodies.at(0).calls.size() == 3, "it keeps its calls");
 }
