@@ -57,7 +57,7 @@ def compile_functions(
 ) -> Any:
     """`rest` takes the place of `inner` for what does not repeat."""
     recording.note_module(described.root.module)
-    with recording.phase("building"):
+    with recording.phase("building"), inner.building_together():
         return _Driver(described, inner, rest or inner).build(plan).forward
 
 

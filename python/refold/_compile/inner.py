@@ -1,14 +1,17 @@
 """The backend that refold hands graphs to, with the user's mode and options."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
 from refold import _core
+from refold._compile import backward_batch, kernel_batch
 from refold._compile.progress import Progress
+from refold._compile.table import TABLE
 from refold._report import recording
 from refold._torch import private
 from refold._torch.ambient import Ambient
@@ -23,6 +26,8 @@ class Inner:
         self._inductor = None
         if compile is private.lookup_backend("inductor"):
             self._inductor = private.Inductor(options.get("mode"), options.get("options"), None)
+        # Another compiler may run what it has made, or catch its own errors.
+        self._builds_together = self._inductor is not None
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any], **patches: Any) -> Any:
         """`patches` win over the user's options for Inductor."""
@@ -31,8 +36,29 @@ class Inner:
         return self._inductor(module, inputs, config_patches=patches)
 
     def compile_whole(self, module: fx.GraphModule, inputs: list[Any], **patches: Any) -> Any:
-        with recording.compiling(recording.add_part(recording.Part("the whole graph")), module):
+        part = recording.add_part(recording.Part("the whole graph"))
+        with recording.compiling(part, module), self.building_together():
             return self(module, inputs, **patches)
+
+    @contextlib.contextmanager
+    def building_together(self) -> Iterator[None]:
+        """Around the compiles of all parts. Their kernels are built at its end."""
+        if not self._builds_together:
+            yield
+            return
+        with kernel_batch.together(self._building), backward_batch.together():
+            yield
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        try:
+            with recording.phase("compiling"):
+                yield
+        except Exception:
+            # The table has functions without kernels now. What is tried next fails in Inductor.
+            TABLE.reset()
+            self._builds_together = False
+            raise
 
     def _setting(self, name: str) -> Any:
         """Of Inductor, which another backend may call too."""
@@ -85,6 +111,10 @@ class ReportingInner(Inner):
         except Exception as error:
             self.error = None if isinstance(self._name, str) else error
             raise
+
+    def _building(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        self._progress.step = "building kernels"
+        return super()._building()
 
     def freezes(self) -> bool:
         return bool(self._setting("freezing")) and not torch.is_grad_enabled()

@@ -72,6 +72,22 @@ NAMES = {
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "SYMPY_FUNCTIONS": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
+    "backward_wrappers": "torch._functorch._aot_autograd.runtime_wrappers",
+    # For building kernels together.
+    "AsyncCompile": "torch._inductor.async_compile:AsyncCompile",
+    "compile_threads": "torch._inductor.async_compile:get_compile_threads",
+    "kernel_log": "torch._inductor.async_compile:kernel_code_log",
+    "KernelCache": "torch._inductor.codecache:CppPythonBindingsCodeCache",
+    "code_hash": "torch._inductor.codecache:code_hash",
+    "cache_path": "torch._inductor.codecache:get_path",
+    "write_atomically": "torch._inductor.codecache:write_atomic",
+    "lock_folder": "torch._inductor.codecache:get_lock_dir",
+    "LOCK_TIMEOUT": "torch._inductor.codecache:LOCK_TIMEOUT",
+    "FileLock": "torch.utils._filelock:FileLock",
+    "Builder": "torch._inductor.cpp_builder:CppBuilder",
+    "BuildOptions": "torch._inductor.cpp_builder:CppTorchDeviceOptions",
+    "pick_vector_isa": "torch._inductor.cpu_vec_isa:pick_vec_isa",
+    "InductorError": "torch._inductor.exc:InductorError",
     # For the tracer: tensors.
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "no_torch_function": "torch._C:_disabled_torch_function_impl",
@@ -290,6 +306,16 @@ def own_tracing_context(fake_mode: Any) -> Iterator[None]:
         # the graph instead, whose strides the functions keep.
         if outer is not None and outer.ddp_optimizer_ctx is not None:
             counts["total"] = compiles
+
+
+def load_library(cache: Any, path: str, key: str) -> Any:
+    """The module of a built kernel. `cache` is a `KernelCache`."""
+    return cache._load_library(path, key)
+
+
+def lazy_backward_compilers() -> Any:
+    """The class whose objects lower a backward graph on demand. Older versions have none."""
+    return getattr(__getattr__("backward_wrappers"), "_AutogradBackwardCompiler", None)
 
 
 def vmap_markers() -> tuple[Any, ...]:
