@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Measures what it costs to compile a narrow decoder, in CPU seconds with g++ included.
+"""Measures what it costs to compile a decoder, in CPU seconds with g++ included.
 
 Each cell is a fresh process whose caches have nothing of the model, and covers the first two
 steps. Not counted: imports, building the model, and the start-up that Inductor has whatever the
-model (loading, probing the C++ compiler and precompiling its header).
+model (loading, probing the C++ compiler and precompiling its header), unless --with-start-up is
+given. A step of `generate` makes eight tokens, with transformers' own cache, which grows.
 
     plain     torch.compile with Inductor
     compile   refold.compile
@@ -19,6 +20,7 @@ bench/step_cost.py measures the compiled model's speed and memory.
 import argparse
 import contextlib
 import functools
+import gc
 import itertools
 import json
 import logging.handlers
@@ -28,10 +30,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import Any
 
-WORK = ("prefill", "decoding", "training")
+WORK = ("prefill", "decoding", "training", "generate")
 METHODS = ("plain", "compile", "repeats", "refold", "marked", "layers", "tracing")
 
 
@@ -51,24 +54,31 @@ def start_up() -> dict[str, Any]:
     return {}
 
 
-def measure(kind: str, layers: int, method: str, width: int, architecture: str) -> dict[str, Any]:
+def measure(
+    kind: str, layers: int, method: str, width: int, architecture: str, with_start_up: bool
+) -> dict[str, Any]:
     import torch
     from decoder_work import Work, compile_with
 
     work = Work(kind, layers, width, batch=2, tokens=64, architecture=architecture)
-    start_up()
+    if not with_start_up:
+        start_up()
+    # Or whichever method comes to the threshold pays for collecting what the imports have made.
+    gc.collect()
 
     logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
     logging.getLogger("torch._dynamo").addHandler(logged)
     counters = torch._dynamo.utils.counters
     counters.clear()
-    before = cpu_seconds()
+    before, children, start = cpu_seconds(), sum(os.times()[2:4]), time.perf_counter()
     compiled = compile_with(method, work)
     # The second step shows a method that has to compile again once the cache has moved on.
     for _ in range(2):
         work.step(compiled)
     return {
         "seconds": cpu_seconds() - before,
+        "in_children": sum(os.times()[2:4]) - children,
+        "wall": time.perf_counter() - start,
         "graphs": counters["stats"]["unique_graphs"],
         "disk_hits": counters["inductor"]["fxgraph_cache_hit"],
         "disk_misses": counters["inductor"]["fxgraph_cache_miss"],
@@ -114,17 +124,19 @@ def summary(runs: list[dict[str, Any]]) -> str:
     def median(field: str) -> float:
         return statistics.median(run[field] for run in runs)
 
-    notes = [f"graphs traced {median('graphs'):g}"]
+    notes = [f"{median('in_children'):.1f} s in g++ and probes", f"wall {median('wall'):.1f} s"]
+    notes.append(f"graphs traced {median('graphs'):g}")
     notes.append(f"disk cache hits {median('disk_hits'):g}, misses {median('disk_misses'):g}")
     if len(runs) > 1:
-        notes.insert(0, "median of " + ", ".join(f"{run['seconds']:.1f}" for run in runs))
+        notes.insert(0, "median of " + ", ".join(f"{run['seconds']:.2f}" for run in runs))
     if any(run["hit_limit"] for run in runs):
         notes.append("hit the recompile limit, so some layers were not compiled")
-    return f"{median('seconds'):6.1f} s  ({'; '.join(notes)})"
+    return f"{median('seconds'):6.2f} s  ({'; '.join(notes)})"
 
 
 def report(cell: list[Any], repeats: int, restarts: bool) -> None:
-    label = "{:8} {:3} layers  {:7}".format(*cell)
+    kind, layers, method, _, architecture, _ = cell
+    label = f"{kind:8} {f'{layers:3} layers' if layers else architecture}  {method:7}"
     try:
         if not restarts:
             print(label, "cold", summary([cold_start(cell) for _ in range(repeats)]))
@@ -145,6 +157,12 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--architecture", default="llama", help="a model_type of transformers")
+    parser.add_argument(
+        "--pretrained",
+        metavar="OWNER/MODEL",
+        help="a decoder on the Hugging Face hub, with its own depth, width and weights",
+    )
+    parser.add_argument("--with-start-up", action="store_true", help="count Inductor's start-up")
     parser.add_argument("--repeats", type=int, default=1, help="report the median of this many")
     parser.add_argument(
         "--warm-restart",
@@ -156,8 +174,10 @@ def main() -> None:
     if options.cell is not None:
         print(json.dumps(measure(*options.cell) if options.cell else start_up()))
         return
-    for cell in itertools.product(options.work, options.layers, options.methods):
-        report([*cell, options.width, options.architecture], options.repeats, options.warm_restart)
+    depths = [None] if options.pretrained else options.layers
+    shared = [options.width, options.pretrained or options.architecture, options.with_start_up]
+    for cell in itertools.product(options.work, depths, options.methods):
+        report([*cell, *shared], options.repeats, options.warm_restart)
         sys.stdout.flush()
 
 

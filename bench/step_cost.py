@@ -15,11 +15,11 @@ import timeit
 from typing import Any
 
 import torch
-from compile_time import WORK
 from decoder_work import Work, compile_with
 
 from refold._compile.function import Compiled, Options
 
+WORK = ("prefill", "decoding", "training")
 METHODS = ("plain", "refold", "compile", "layers")
 
 
