@@ -18,11 +18,11 @@ from torch import nn
 from torch._inductor import config, cpp_builder
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.exc import InductorError
+from torch._inductor.exc import CppCompileError, InductorError
 
 import refold
 from refold._compile import kernel_batch, kernel_library
-from refold._torch import private
+from refold._torch import moved, private
 
 HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 WITHOUT_PROBES = {"cpp.vec_isa_ok": False, "compile_threads": 1}
@@ -65,19 +65,23 @@ def check(compile, trains=False, layers=3):
 
 
 @contextlib.contextmanager
-def watching_builds(after=lambda words: None):
+def watching_builds(before=lambda words: None):
     """The words of each command that builds kernels."""
     commands, run = [], cpp_builder.run_compile_cmd
 
     def watched(command, cwd):
-        run(command, cwd)
         if "main.cpp" in command:
             commands.append(command.split())
-            after(command.split())
+            before(command.split())
+        run(command, cwd)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpp_builder, "run_compile_cmd", watched)
         yield commands
+
+
+def fail(words):
+    raise CppCompileError(words, "the disk is full")
 
 
 @pytest.fixture
@@ -207,13 +211,29 @@ def test_an_error_shows_the_kernel_that_has_it(builds):
 
 
 def test_a_failed_build_fails_the_compile_and_is_not_kept(builds):
-    def fail(words):
-        os.remove(words[words.index("-o") + 1])
-        raise torch._inductor.exc.CppCompileError(words, "the disk is full")
-
     with watching_builds(fail), pytest.raises(InductorError, match="the disk is full"):
         check(ROUTES["backend"])
     check(ROUTES["backend"])
+
+
+def test_a_failed_build_of_the_backward_pass_fails_it_until_it_builds(builds):
+    model = Model()
+    loss = refold.compile(model)(x := torch.randn(4, 8))[:, 0].sum()
+    with watching_builds(fail), pytest.raises(InductorError, match="the disk is full"):
+        torch.autograd.grad(loss, model.first.bias, retain_graph=True)
+    want = torch.autograd.grad(model(x)[:, 0].sum(), model.first.bias)
+    got = torch.autograd.grad(loss, model.first.bias)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Builder", "FileLock"])
+def test_kernels_are_built_alone_if_a_name_has_moved(name, builds, monkeypatch):
+    monkeypatch.setattr(moved, "_warned", set())
+    monkeypatch.setitem(private.NAMES, name, "torch._C:_gone")
+    monkeypatch.delitem(vars(private), name, raising=False)
+    with pytest.warns(UserWarning, match="builds each kernel alone"), kernel_batch.together():
+        scope = storing(1, 2)
+    assert stored(scope) == [1, 2] and len(builds) == 2
 
 
 def test_builders_of_the_same_kernels_take_turns(builds):
@@ -250,8 +270,7 @@ def process(job, *arguments, rank=0):
 
 def die_while_building():
     def die(words):
-        library = words[words.index("-o") + 1]
-        os.truncate(library, os.path.getsize(library) // 2)
+        Path(words[words.index("-o") + 1]).write_bytes(b"\x7fELF")
         os.kill(os.getpid(), signal.SIGKILL)
 
     with watching_builds(die), kernel_batch.together():

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from refold._compile import kernel_batch
-from refold._torch import private
+from refold._torch import moved, private
 
 
 class _Siblings:
@@ -20,11 +20,11 @@ class _Siblings:
         self.compilers: list[weakref.ref[Any]] = []
 
     def lower(self, needed: Any, lower: Callable[..., Any], **options: Any) -> Any:
-        with private.compile_lock, kernel_batch.together():
+        # A pass that fails to be lowered or built may never be needed. If it is, it fails again.
+        with private.compile_lock, kernel_batch.together(lambda: contextlib.suppress(Exception)):
             compiled = lower(needed, **options)
             others, self.compilers = self.compilers, []
             for compiler in (it() for it in others):
-                # One that fails may never be needed. If it is, it fails again then.
                 with contextlib.suppress(Exception):
                     if compiler is not None:
                         lower(compiler, saved_tensors_use_once=False)
@@ -64,7 +64,7 @@ def _listen() -> None:
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """Around the forward compiles of the parts. It joins an outer block."""
-    _listen()
+    moved.or_else(_listen, lambda: None, "refold builds the backward pass part by part")
     outer, _thread.siblings = _thread.siblings, _thread.siblings or _Siblings()
     try:
         yield

@@ -112,9 +112,11 @@ class ReportingInner(Inner):
             self.error = None if isinstance(self._name, str) else error
             raise
 
-    def _building(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
         self._progress.step = "building kernels"
-        return super()._building()
+        with super()._building():
+            yield
 
     def freezes(self) -> bool:
         return bool(self._setting("freezing")) and not torch.is_grad_enabled()

@@ -17,7 +17,9 @@ from typing import Any
 from refold import _core
 from refold._compile import kernel_library
 from refold._compile.kernel_library import Entry, Kernel
-from refold._torch import private
+from refold._torch import moved, private
+
+_ALONE = "refold builds each kernel alone, which is slower"
 
 
 def _inductor_settings() -> dict[str, Any]:
@@ -67,12 +69,11 @@ class _Group:
 
     def _build(self, kernels: list[Kernel]) -> None:
         try:
-            self._entries |= kernel_library.build(kernels)
-            return
+            self._entries |= moved.or_else(lambda: kernel_library.build(kernels), dict, _ALONE)
         except Exception as error:
             _core.log(f"building each kernel alone, after {type(error).__name__}")
         errors = []
-        for kernel in kernels:
+        for kernel in [it for it in kernels if it not in self._entries]:
             try:
                 load = private.KernelCache.load_pybinding
                 self._entries[kernel] = load(kernel.argument_types, kernel.source)
@@ -100,6 +101,7 @@ class _Batch:
         self._command = ""
 
     def get(self, loader: Any, kernel: Kernel) -> Entry:
+        private.kernel_log.info("CPP+Bindings Kernel:\n%s", kernel.source)
         if loader is not self._loader:
             self._loader, self._command = loader, kernel_library.build_command()
         if entry := kernel_library.find(kernel, self._command):
@@ -123,13 +125,14 @@ def _listen() -> None:
     build_alone, wait_for_module = loaders.cpp_pybinding, loaders.wait
 
     @functools.wraps(build_alone)
-    def cpp_pybinding(self: Any, argtypes: list[str], source_code: str, *more: Any, **named: Any):  # type: ignore[no-untyped-def]
-        if _thread.batch is not None and not (more or named):
-            kernel = Kernel(tuple(argtypes), source_code)
-            if kernel.can_share_a_library():
-                private.kernel_log.info("CPP+Bindings Kernel:\n%s", source_code)
-                return _thread.batch.get(self, kernel)
-        return build_alone(self, argtypes, source_code, *more, **named)
+    def cpp_pybinding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        alone, batch = functools.partial(build_alone, self, *args, **kwargs), _thread.batch
+        if batch is None or kwargs or len(args) != 2:
+            return alone()
+        kernel = Kernel(tuple(args[0]), args[1])
+        if not kernel.can_share_a_library():
+            return alone()
+        return moved.or_else(lambda: batch.get(self, kernel), alone, _ALONE)
 
     @functools.wraps(wait_for_module)
     def wait(self: Any, scope: dict[str, Any]) -> None:
@@ -153,7 +156,7 @@ def together(
     if _thread.batch is not None:
         yield
         return
-    _listen()
+    moved.or_else(_listen, lambda: None, _ALONE)
     batch = _thread.batch = _Batch()
     try:
         yield

@@ -32,7 +32,7 @@ _ONE_FUNCTION = re.compile(
 _REACHES_OTHERS = re.compile(r'#(?!pragma (omp|GCC ivdep|GCC unroll|unroll)\b)|extern "C"')
 _HEADER_LINE = re.compile(r"^#(?:include <.*>|define PY_SSIZE_T_CLEAN)\n", re.MULTILINE)
 # Less source than this builds in about the time that another g++ takes to read the header.
-_CHARACTERS_WORTH_A_CORE = 20_000
+_CHARACTERS_WORTH_A_CORE = 30_000
 
 
 @dataclass(frozen=True)
