@@ -63,6 +63,14 @@ def _lower_each_body_once(program: ExportedProgram, table: Any) -> ExportedProgr
 def decompose(program: Any, table: Mapping[Any, Any] | None) -> ExportedProgram:
     if not isinstance(program, ExportedProgram):
         raise TypeError(f"expected an ExportedProgram, but got {type(program).__name__}")
+    lowered = _lower(program, table)
+    # PyTorch finds the guards anew, and misses some of a program that was loaded.
+    guards = dict.fromkeys([*private.guards_code(lowered), *private.guards_code(program)])
+    private.replace_parts(lowered, guards_code=list(guards))
+    return lowered
+
+
+def _lower(program: ExportedProgram, table: Mapping[Any, Any] | None) -> ExportedProgram:
     with recording.graph("decompose of ExportedProgram"):
         recording.note_module(program.graph_module, is_folded=not _has_calls(program))
         if (lowered := _lower_each_body_once(program, table)) is not None:

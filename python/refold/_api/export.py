@@ -1,5 +1,6 @@
 """`export`, and `analyze` for a module."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch.export import AdditionalInputs, ExportedProgram
 
 import refold
+from refold._api import small_sizes
 from refold._api.programs import logged
 from refold._emit.exported import to_exported_program
 from refold._report import recording
@@ -44,6 +46,15 @@ def _trace_or_warn(
     return None
 
 
+def _export_again(
+    model: torch.nn.Module, fold: bool, args: tuple, kwargs: dict, spec: Any
+) -> small_sizes.Traced:
+    trace = run.trace(model, args, kwargs, spec, is_for_folding=fold)
+    # A folded program is much quicker to build.
+    program, _ = trace.program.fold("", _MIN_NODES, False, trace.seconds)
+    return to_exported_program(trace, program, model, args, kwargs)
+
+
 def export(
     model: torch.nn.Module,
     args: tuple,
@@ -63,10 +74,12 @@ def export(
                     program, report = program.fold(name, _MIN_NODES, False, trace.seconds)
                 recording.note_plan(report)
             with recording.phase("building"):
-                exported = to_exported_program(trace, program, model, args, kwargs)
+                exported, steps = to_exported_program(trace, program, model, args, kwargs)
+                again = functools.partial(_export_again, model, fold)
+                small_sizes.refuse_where_wrong((exported, steps), model, again)
         else:
             with recording.phase("tracing by PyTorch"):
-                exported = export_with_pytorch(model, args, kwargs, spec)
+                exported = small_sizes.export_with_pytorch(model, args, kwargs, spec)
             exported = refold.fold(exported) if fold else exported
         if not fold:
             recording.note_module(exported.graph_module, is_folded=False)

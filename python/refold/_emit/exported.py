@@ -15,6 +15,7 @@ from refold._trace.declarations import Declarations
 from refold._trace.fakes import Fakes
 from refold._trace.inputs import Input
 from refold._trace.run import FromGraph, Trace
+from refold._trace.size_steps import Claim, claim_of
 
 _ORDER = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR, InputKind.USER_INPUT)
 _ARGUMENTS = {
@@ -90,8 +91,11 @@ def _is_kept(added: Input, node: fx.Node) -> bool:
 @collector.paused()
 def to_exported_program(
     trace: Trace, program: _core.TracedProgram, module: torch.nn.Module, args: tuple, kwargs: dict
-) -> ExportedProgram:
-    """`program` is the trace's own, or what folding has made of it."""
+) -> tuple[ExportedProgram, list[Claim]]:
+    """`program` is the trace's own, or what folding has made of it.
+
+    The claims are the steps that Python has worked out from sizes.
+    """
     store, declarations = program.store, trace.declarations
     fakes = Fakes(store, {name: s.source for name, s in declarations.symbols.items()})
     _add_guards(fakes, declarations, store)
@@ -145,4 +149,6 @@ def to_exported_program(
         verifiers=[private.TrainingIRVerifier],
     )
     exported.graph_module.meta["inline_constraints"] = of_data
-    return exported
+    return exported, [
+        claim_of(step, lambda name: fakes.symbol(name).node.expr) for step in declarations.steps
+    ]

@@ -129,6 +129,7 @@ NAMES = {
     "assert_scalar": "torch:ops.aten._assert_scalar.default",
     "assert_metadata": "torch:ops.aten._assert_tensor_metadata.default",
     "is_shallow_copyable": "torch:ops.aten._has_compatible_shallow_copy_type.default",
+    "print_guards": "torch.export.exported_program:_convert_guards_to_code",
     "TrainingIRVerifier": "torch._export.verifier:TrainingIRVerifier",
     "forward_arg_names": "torch.export._trace:_get_forward_arg_names",
     "flatten_dynamic_shapes": "torch._export.non_strict_utils:_flatten_dynamic_shapes",
@@ -248,6 +249,25 @@ def replace_parts(program: Any, **parts: Any) -> None:
     for name, part in parts.items():
         getattr(program, f"_{name}")
         setattr(program, f"_{name}", part)
+
+
+def guards_code(program: Any) -> list[str]:
+    """The conditions on its inputs that an `ExportedProgram` checks, as Python."""
+    return program._guards_code
+
+
+def add_guards(program: Any, shape_env: Any, conditions: list[Any]) -> None:
+    """They go into the `ShapeEnv` too, from which PyTorch makes those of a lowered program."""
+    where = __getattr__("SLoc")("refold", None)
+    shape_env.guards += [__getattr__("ShapeGuard")(it, where, False) for it in conditions]
+    if conditions:
+        program._guards_code = __getattr__("print_guards")(program.graph_module)
+
+
+def hint_of(shape_env: Any, symbol: Any) -> int | None:
+    """Its value in the example, unless it depends on data."""
+    hints = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
+    return int(hints[symbol]) if symbol in hints else None
 
 
 def config_names(config: Any) -> list[str]:

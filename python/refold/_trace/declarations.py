@@ -82,8 +82,14 @@ class Declarations:
         self._recorder = recorder
         self.symbols: dict[str, Symbol] = {}
         self.ties: list[Tie] = []
+        # Each function that Python has applied to sizes, with its operands and its result.
+        self.steps: dict[tuple[Any, ...], None] = {}
         self._names: dict[str, str] = {}
         self._problems: list[str] = []
+
+    def spell_steps(self) -> None:
+        """Once all guards are known, and before the recorder closes."""
+        self.steps = {(function, *map(str, rest)): None for function, *rest in self.steps}
 
     def add_symbol(self, stem: str, symbol: Symbol) -> str:
         stem = re.sub(r"\W+", "_", stem).strip("_")

@@ -24,6 +24,14 @@ def _bounds(low: int, high: int) -> tuple[Any, Any]:
     )
 
 
+def create_backed(env: ShapeEnv, hint: int, source: Any) -> torch.SymInt:
+    if hint > 1:
+        symbol = env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+    else:
+        symbol = env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+    return env.create_symintnode(symbol, hint=hint, source=source)
+
+
 class MetaTensors:
     """Makes tensors on `meta`. One with symbolic sizes is much quicker to copy than to make."""
 
@@ -83,12 +91,7 @@ class Fakes:
         return value
 
     def create_backed(self, hint: int, source: Any) -> torch.SymInt:
-        env = self.shape_env
-        if hint > 1:
-            symbol = env.create_symbol(hint, source, DimDynamic.DYNAMIC)
-        else:
-            symbol = env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
-        return env.create_symintnode(symbol, hint=hint, source=source)
+        return create_backed(self.shape_env, hint, source)
 
     def _scalar(self, text: str) -> Any:
         with self.shape_env.suppress_guards():

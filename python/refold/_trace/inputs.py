@@ -48,7 +48,7 @@ def _paths(module: torch.nn.Module, args: tuple, kwargs: dict) -> list[tuple]:
     ]
 
 
-def _source(path: tuple) -> Any:
+def source_of(path: tuple) -> Any:
     source = private.LocalSource(path[0].key)
     for entry in path[1:]:
         kind = private.AttrSource if isinstance(entry, pytree.GetAttrKey) else private.GetItemSource
@@ -138,12 +138,12 @@ class Inputs:
         if isinstance(leaf, torch.Tensor):
             if reason := tensors.why_not_plain(leaf):
                 self._session.cannot_follow(f"the argument {place}, which is {reason}")
-            meta = self._declare(tensors.meta_of(leaf), spec, place, _source(path))
+            meta = self._declare(tensors.meta_of(leaf), spec, place, source_of(path))
             return self.add_tensor(added.name, None, meta, -len(self.all))
         if type(leaf) not in CONSTANT_TYPES:
             self._session.cannot_follow(f"the argument {place}, of type {type(leaf).__name__}")
         if type(leaf) is int and spec is not None:
-            value = self.declarations.size(leaf, spec, place, _source(path), least=min(leaf, 0))
+            value = self.declarations.size(leaf, spec, place, source_of(path), least=min(leaf, 0))
             if isinstance(value, str):
                 return self._recorder.add_scalar_input(added.name, value)
         return leaf

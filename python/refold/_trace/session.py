@@ -89,6 +89,7 @@ class Session:
         self._is_running = False
 
     def close(self) -> None:
+        self.inputs.declarations.spell_steps()
         self.recorder.close()
 
     def run(self, body: Callable[[], Any]) -> Any:
@@ -207,7 +208,9 @@ class Session:
             return handler(function, args, kwargs or {})
 
     def new_scalar_node(self, number: int, pytype: type, constant: Any) -> sizes.SizeNode:
-        return sizes.SizeNode(self.recorder, self.cannot_follow, number, pytype, constant)
+        node = sizes.SizeNode(self.recorder, self.cannot_follow, number, pytype, constant)
+        node.steps = self.inputs.declarations.steps if self.is_export else None
+        return node
 
     def guard_float(self, text: str) -> float:
         """Its value, which holds for as long as the sizes that it comes from keep theirs."""

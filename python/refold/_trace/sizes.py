@@ -5,6 +5,7 @@ It only has a number. The recorder does the arithmetic, and keeps one node for e
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch.fx.experimental.sym_node import SymNode
 
 from refold import _core
+from refold._trace.size_steps import is_asked_by_model
 
 _WRAPPERS = {int: torch.SymInt, bool: torch.SymBool, float: torch.SymFloat}
 _INT64_MAX = 2**63 - 1
@@ -20,14 +22,14 @@ _LARGE = 2**40
 
 
 def _unary(function: Any) -> Callable[..., Any]:
-    return lambda self: self.recorder.compute(function, self.number)
+    return lambda self: self.noted(function, sys._getframe(1))
 
 
 def _binary(function: Any) -> Callable[..., Any]:
     def method(self: "SizeNode", other: "SizeNode") -> "SizeNode":
         if other.recorder is not self.recorder:
             raise _core.UsageError("a symbolic size of one trace was used in another")
-        return self.recorder.compute(function, self.number, other.number)
+        return self.noted(function, sys._getframe(1), other)
 
     return method
 
@@ -65,6 +67,9 @@ class _Questions:
 class SizeNode(SymNode):
     """It derives from `SymNode` for the sake of `isinstance`, and uses none of its state."""
 
+    # Where an export keeps what is worked out from sizes.
+    steps: dict[tuple[Any, ...], None] | None = None
+
     def __init__(
         self,
         recorder: _core.Recorder,
@@ -76,6 +81,12 @@ class SizeNode(SymNode):
         self.recorder, self.number, self.pytype, self.constant = recorder, number, pytype, constant
         self.shape_env = _Questions(refuse)
         self._hint = None
+
+    def noted(self, function: Any, caller: Any, *others: "SizeNode") -> "SizeNode":
+        result = self.recorder.compute(function, self.number, *[it.number for it in others])
+        if self.steps is not None and (result.pytype is not bool or is_asked_by_model(caller)):
+            self.steps[function, self, *others, result] = None
+        return result
 
     def wrapped(self) -> Any:
         return _WRAPPERS[self.pytype](self)
@@ -131,7 +142,7 @@ class SizeNode(SymNode):
             return _Unproved(
                 self.recorder, self.shape_env._refuse, self.wrap_int(True).number, bool, True
             )
-        return self.recorder.compute(operator.le, self.number, other.number)
+        return self.noted(operator.le, sys._getframe(1), other)
 
     def sym_ite(self, if_true: "SizeNode", if_false: "SizeNode") -> "SizeNode":
         return self.recorder.compute(torch.sym_ite, self.number, if_true.number, if_false.number)
