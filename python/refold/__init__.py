@@ -84,6 +84,7 @@ def analyze(
             ),
             lambda: again(stock.export(program, examples, kwargs, dynamic_shapes, False)),
             stock.EXPORTS,
+            "export",
         )
     if isinstance(program, str | bytes | os.PathLike):
         return Report(
@@ -130,6 +131,7 @@ def export(
         lambda: _load("export").export(model, args, kwargs, dynamic_shapes, fold, fallback),
         (lambda: stock.export(model, args, kwargs, dynamic_shapes, fold)) if fallback else None,
         stock.EXPORTS,
+        "export",
     )
 
 
@@ -205,7 +207,9 @@ def compile(
     def theirs() -> Any:
         return stock.compile(model, backend=inner, mode=mode, options=options, dynamic=dynamic)
 
-    return moved.or_else(ours, None if fullgraph else theirs, stock.COMPILES)
+    return moved.or_else(
+        ours, None if fullgraph else theirs, stock.COMPILES, *moved.uses_of_compile(inner)
+    )
 
 
 def _names(operators: Iterable[str]) -> list[str]:

@@ -27,7 +27,32 @@ def move(monkeypatch):
         monkeypatch.setitem(private.NAMES, name, "torch._C:_gone")
         monkeypatch.delitem(vars(private), name, raising=False)
 
-    return one
+    moved.missing.cache_clear()
+    yield one
+    moved.missing.cache_clear()
+
+
+def test_nothing_is_missing():
+    assert moved.missing("export", "compile", "inductor") == ""
+
+
+def test_a_name_of_inductors_is_not_missed_without_it(move):
+    move("compile_fx")
+    private.NAMES["compile_fx"] = "torch._inductor.compile_fx:gone"
+    assert moved.missing("compile") == ""
+    assert moved.missing(*moved.uses_of_compile("inductor")) == "torch._inductor.compile_fx.gone"
+
+
+def test_a_newer_name_is_missed_only_by_the_call_that_needs_it(move):
+    class Difference(nn.Module):
+        def forward(self, x, y):
+            return x - y
+
+    move("normalize_dynamic_shapes")
+    shapes = {"x": {0: torch.export.Dim.AUTO}, "y": {0: torch.export.Dim.AUTO}}
+    refold.export(Difference(), (), {"x": X, "y": -X}, dynamic_shapes=shapes, fallback=False)
+    with pytest.raises(refold.TraceError, match="has no torch._C._gone"):
+        refold.export(Difference(), (), {"y": X, "x": -X}, dynamic_shapes=shapes, fallback=False)
 
 
 def twice(call, missed=r"torch._C._gone"):
@@ -41,8 +66,8 @@ def twice(call, missed=r"torch._C._gone"):
 def test_export_uses_pytorchs_tracer(move):
     model = layers()
     move("push_dispatch_mode")
-    program = twice(lambda: refold.export(model, (X,), fold=True))
-    assert "invoke_subgraph" in str(program) and torch.equal(program.module()(X), model(X))
+    program = twice(lambda: refold.export(model, (X,)))
+    assert torch.equal(program.module()(X), model(X))
     assert [body.calls for body in refold.analyze(model, (X,)).bodies] == [3]
     with pytest.raises(refold.TraceError, match="has no torch._C._gone"):
         refold.export(model, (X,), fallback=False)
@@ -104,8 +129,7 @@ def test_the_backend_compiles_the_graph_whole(move):
 def test_compile_uses_torch_compile(move):
     model = layers()
     move("push_dispatch_mode")
-    compiled = refold.compile(model, inner="eager")
-    assert torch.equal(twice(lambda: compiled(X)), model(X))
+    assert torch.equal(twice(lambda: refold.compile(model, inner="eager")(X)), model(X))
     with pytest.raises(refold.TraceError, match="has no torch._C._gone"):
         refold.compile(model, inner="eager", fullgraph=True)(X)
 

@@ -14,7 +14,7 @@ from refold._torch import private
 
 @pytest.mark.parametrize("name", private.NAMES)
 def test_the_name_exists(name):
-    if name in ("combine_args_in_order", "normalize_dynamic_shapes") and torch.__version__ < "2.14":
+    if name in private.NEWER and torch.__version__ < "2.14":
         pytest.skip("new in PyTorch 2.14")
     assert getattr(private, name) is not None, f"PyTorch has moved {private.NAMES[name]}"
 

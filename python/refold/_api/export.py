@@ -14,6 +14,7 @@ from refold._api.programs import logged
 from refold._emit.exported import to_exported_program
 from refold._report import recording
 from refold._report.report import Report
+from refold._torch import private
 from refold._torch.versions import warn_if_untested
 from refold._trace import declarations, run, stacks
 from refold._trace.fallback import export_with_pytorch
@@ -37,7 +38,7 @@ def _trace_or_warn(
     try:
         with recording.phase("tracing"):
             return run.trace(model, args, kwargs, spec, is_for_folding=folds)
-    except CannotFollow as reason:
+    except (CannotFollow, private.Missing) as reason:
         if not fallback:
             raise
         message = f"{reason}, so torch.export.export is used, which is slower"

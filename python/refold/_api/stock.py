@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import refold
-from refold._torch import moved
 
 EXPORTS = "torch.export.export is used, which is slower"
 COMPILES = "torch.compile is used, which is slower to compile"
@@ -17,16 +16,14 @@ def export(
 ) -> Any:
     import torch
 
-    def guarded() -> Any:
-        from refold._trace.fallback import export_with_pytorch
+    from refold._torch import private
 
-        return export_with_pytorch(model, args, dict(kwargs or {}), dynamic_shapes)
+    try:
+        from refold._api.small_sizes import export_with_pytorch
 
-    program = moved.or_else(
-        guarded,
-        lambda: torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes),
-        EXPORTS,
-    )
+        program = export_with_pytorch(model, args, dict(kwargs or {}), dynamic_shapes)
+    except private.Missing:
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     return refold.fold(program) if folds else program
 
 

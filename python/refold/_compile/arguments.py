@@ -53,7 +53,7 @@ def settings() -> tuple:
 
 def setting_facts() -> tuple[Fact, ...]:
     """Those that the cache has no field for."""
-    flags = ambient.kernel_flags() | {"autocast on an accelerator": private.any_autocast_enabled()}
+    flags = ambient.kernel_flags() | ambient.thread_flags()
     return tuple([("settings", name, value) for name, value in flags.items()])
 
 

@@ -95,6 +95,7 @@ class Backend:
                     lambda: self._share(module, inputs, inner),
                     lambda: inner.compile_whole(module, inputs),
                     "refold's backend compiles each graph whole",
+                    *moved.uses_of_compile(self._inner),
                 )
             except Unsupported as reason:
                 _core.log(f"the graph is left whole: {reason}")

@@ -7,7 +7,6 @@ import os
 import sys
 
 from refold import _core
-from refold._torch import moved
 
 _LEVELS = (logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 _CHANNEL = "hierarchical_compile"
@@ -37,8 +36,7 @@ def _torch_wants_channel() -> bool:
     if "torch" in sys.modules:
         from refold._torch import private
 
-        consequence = "PyTorch's set_logs does not reach refold"
-        if moved.or_else(lambda: private.is_logged(_CHANNEL), lambda: False, consequence):
+        if private.is_logged(_CHANNEL):
             return True
     return _CHANNEL in (name.strip(" +") for name in os.environ.get("TORCH_LOGS", "").split(","))
 

@@ -47,7 +47,7 @@ class Ambient(NamedTuple):
             torch.is_autocast_cache_enabled(),
             torch.is_inference_mode_enabled(),
             tuple(private.attention_kernels()),
-            tuple(private.attention_order()),
+            attention_order(),
             torch.get_default_dtype(),
             (
                 torch.are_deterministic_algorithms_enabled(),
@@ -152,23 +152,76 @@ def fully_seen() -> frozenset[Any]:
     )
 
 
+def attention_order() -> tuple[int, ...]:
+    if torch.cuda.is_initialized():
+        _choose_a_first_attention_kernel()
+    return tuple(private.attention_order())
+
+
+@functools.cache
+def _choose_a_first_attention_kernel() -> None:
+    """On some GPUs the first choice reorders the kernels, once for the process.
+
+    If that happened within a compile, it would look like the model's doing, and be undone for good.
+    """
+    with private.NoTorchFunction(), private.no_dispatch_modes(), contextlib.suppress(RuntimeError):
+        query = torch.empty(1, 1, 8, 8, dtype=torch.float16, device="cuda")
+        private.choose_attention_kernel(query, query, query)
+
+
+def _current_device() -> int:
+    """What `cuda` without an index means."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
 def kernel_flags() -> dict[str, Any]:
-    """The process's switches that choose among kernels, or change what they compute."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    """The switches that choose among kernels, or change what they compute.
+
+    With grad mode, autocast and the default dtype, they are all that Dynamo guards. Each compiled
+    call reads them, so the getters are the native ones.
+    """
+    precision = private.precision_of_float32
     return {
         "attention kernels": (
-            cuda.flash_sdp_enabled(),
-            cuda.mem_efficient_sdp_enabled(),
-            cuda.math_sdp_enabled(),
-            cuda.cudnn_sdp_enabled(),
+            private.uses_flash_attention(),
+            private.uses_efficient_attention(),
+            private.uses_math_attention(),
+            private.uses_cudnn_attention(),
+            private.uses_other_attention(),
         ),
-        "attention order": private.attention_order(),
-        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "attention order": attention_order(),
+        "deterministic algorithms": (
+            private.is_deterministic(),
+            private.only_warns_of_determinism(),
+            private.fills_new_memory(),
+        ),
         "float32 precision": (
-            cuda.matmul.fp32_precision,
-            torch.backends.mkldnn.matmul.fp32_precision,
+            precision("cuda", "matmul"),
+            precision("cuda", "conv"),
+            precision("mkldnn", "matmul"),
+            precision("mkldnn", "conv"),
         ),
-        "cuDNN": cudnn.enabled,
-        "oneDNN": torch.backends.mkldnn.enabled,
+        "reduced precision": (
+            private.reduces_in_float16(),
+            private.reduces_in_bfloat16(),
+            private.accumulates_in_float16(),
+            private.reduces_attention_in_half(),
+        ),
+        "cuDNN": (
+            private.uses_cudnn(),
+            private.is_cudnn_deterministic(),
+            private.benchmarks_cudnn(),
+        ),
+        "oneDNN": (private.uses_onednn(), private.is_onednn_deterministic()),
         "threads": torch.get_num_threads(),
+        "current device": _current_device(),
+    }
+
+
+def thread_flags() -> dict[str, Any]:
+    """The rest of what Dynamo guards. A trace changes these itself, so only its entry counts."""
+    return {
+        "autocast on an accelerator": private.any_autocast_enabled(),
+        "autocast's cache": torch.is_autocast_cache_enabled(),
+        "__torch_function__": (private.is_torch_function_on(), private.is_torch_function_all_off()),
     }

@@ -1,8 +1,8 @@
 """Every name of PyTorch that refold uses and PyTorch does not promise to keep.
 
 A name in `NAMES` is an attribute of this module, and is looked up when it is first used. The
-functions read private attributes of objects. tests/python/test_private.py checks each.
-Where one has moved, `_moved.or_else` falls back.
+functions read private attributes of objects, which `_ATTRIBUTES` lists. `moved` checks both tables
+before their first use, and tests/python/test_private.py checks what each name does.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from refold._torch.moved import error_for
+from refold._core import TraceError
 
 NAMES = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
@@ -48,6 +48,27 @@ NAMES = {
     "choose_attention_kernels": "torch.nn.attention:_sdpa_kernel",
     "attention_order": "torch._C:_get_sdp_priority_order",
     "set_attention_order": "torch._C:_set_sdp_priority_order",
+    "choose_attention_kernel": "torch:_fused_sdp_choice",
+    "precision_of_float32": "torch._C:_get_fp32_precision_getter",
+    "uses_flash_attention": "torch._C:_get_flash_sdp_enabled",
+    "uses_efficient_attention": "torch._C:_get_mem_efficient_sdp_enabled",
+    "uses_math_attention": "torch._C:_get_math_sdp_enabled",
+    "uses_cudnn_attention": "torch._C:_get_cudnn_sdp_enabled",
+    "uses_other_attention": "torch._C:_get_overrideable_sdp_enabled",
+    "reduces_attention_in_half": "torch._C:_get_math_sdp_allow_fp16_bf16_reduction",
+    "reduces_in_float16": "torch._C:_get_cublas_allow_fp16_reduced_precision_reduction",
+    "reduces_in_bfloat16": "torch._C:_get_cublas_allow_bf16_reduced_precision_reduction",
+    "accumulates_in_float16": "torch._C:_get_cublas_allow_fp16_accumulation",
+    "is_deterministic": "torch._C:_get_deterministic_algorithms",
+    "only_warns_of_determinism": "torch._C:_get_deterministic_algorithms_warn_only",
+    "fills_new_memory": "torch._C:_get_deterministic_fill_uninitialized_memory",
+    "uses_cudnn": "torch._C:_get_cudnn_enabled",
+    "is_cudnn_deterministic": "torch._C:_get_cudnn_deterministic",
+    "benchmarks_cudnn": "torch._C:_get_cudnn_benchmark",
+    "uses_onednn": "torch._C:_get_mkldnn_enabled",
+    "is_onednn_deterministic": "torch._C:_get_mkldnn_deterministic",
+    "is_torch_function_on": "torch._C:_is_torch_function_enabled",
+    "is_torch_function_all_off": "torch._C:_is_torch_function_all_disabled",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "set_deterministic": "torch._C:_set_deterministic_algorithms",
     "log_api_usage": "torch._C:_log_api_usage_once",
@@ -153,6 +174,36 @@ NAMES = {
     "find_and_load": "importlib._bootstrap:_find_and_load",
 }
 
+# Only some calls need these, and older versions lack them. Those calls handle `Missing`.
+NEWER = frozenset(("combine_args_in_order", "normalize_dynamic_shapes"))
+
+# These modules take long to import, so their names are checked only for the use that needs them.
+_SLOW_MODULES = {
+    "export": "torch.export._trace",
+    "compile": "torch._functorch._aot_autograd",
+    "inductor": "torch._inductor",
+}
+
+# For each owner, the attributes that the functions below read. `()` makes an instance.
+_ATTRIBUTES = {
+    "torch:Tensor": "_is_view _version",
+    "torch:UntypedStorage": "_cdata",
+    "torch:ops.aten.neg.default": "_schema",
+    "torch.autograd.forward_ad": "_current_level",
+    "torch.export:ExportedProgram": "_graph_module _graph_signature _module_call_graph "
+    "_range_constraints _example_inputs _guards_code",
+    "torch.fx:Graph()": "_codegen _find_nodes_lookup_table _graph_namespace _insert _len "
+    "_tracer_cls",
+    "torch.nn:Module()": "_buffers _modules _non_persistent_buffers_set _parameters",
+    "torch._dynamo.config": "_config",
+    "torch._functorch.predispatch": "_add_batch_dim _remove_batch_dim _vmap_decrement_nesting "
+    "_vmap_increment_nesting",
+}
+
+
+class Missing(TraceError):
+    """This version of PyTorch lacks a private name."""
+
 
 def __getattr__(name: str) -> Any:
     if name not in NAMES:
@@ -160,8 +211,33 @@ def __getattr__(name: str) -> Any:
     try:
         globals()[name] = pkgutil.resolve_name(NAMES[name])
     except (ImportError, AttributeError) as cause:
-        raise error_for(NAMES[name].replace(":", ".")) from cause
+        raise Missing(f"PyTorch {torch.__version__} has no {_dotted(NAMES[name])}") from cause
     return globals()[name]
+
+
+def _dotted(path: str) -> str:
+    return path.replace(":", ".").removesuffix("()")
+
+
+def first_missing(uses: tuple[str, ...]) -> str:
+    skipped = tuple(module for use, module in _SLOW_MODULES.items() if use not in uses)
+    for name, path in NAMES.items():
+        try:
+            if name not in NEWER and not path.startswith(skipped):
+                __getattr__(name)
+        except Missing:
+            return _dotted(path)
+    for path, attributes in _ATTRIBUTES.items():
+        try:
+            owner = pkgutil.resolve_name(path.removesuffix("()"))
+        except (ImportError, AttributeError):
+            return _dotted(path)
+        owner = owner() if path.endswith("()") else owner
+        fields = getattr(owner, "__annotations__", ()) if isinstance(owner, type) else ()
+        for attribute in attributes.split():
+            if attribute not in fields and not hasattr(owner, attribute):
+                return f"{_dotted(path)}.{attribute}"
+    return ""
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -183,7 +259,11 @@ def first_expression(size: Any) -> Any:
 
 
 def is_logged(artifact: str) -> bool:
-    return __getattr__("logs").log_state.is_artifact_enabled(artifact)
+    """It is asked before the names are checked, since files need none of them."""
+    try:
+        return __getattr__("logs").log_state.is_artifact_enabled(artifact)
+    except (Missing, AttributeError):
+        return False
 
 
 def disk_cache_hits() -> int:
@@ -199,7 +279,7 @@ def frame_in_compile() -> tuple[str, str | None]:
     number = __getattr__("CompileContext").current_compile_id()
     if not codes or number is None:
         return "torch.compile", None
-    reason = __getattr__("metrics_context")()._metrics.get("recompile_reason")
+    reason = getattr(__getattr__("metrics_context")(), "_metrics", {}).get("recompile_reason")
     return f"{codes[0].co_name} [{number}]", reason
 
 

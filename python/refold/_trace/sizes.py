@@ -85,7 +85,7 @@ class SizeNode(SymNode):
     def noted(self, function: Any, caller: Any, *others: "SizeNode") -> "SizeNode":
         result = self.recorder.compute(function, self.number, *[it.number for it in others])
         if self.steps is not None and (result.pytype is not bool or is_asked_by_model(caller)):
-            self.steps[function, self, *others, result] = None
+            self.steps[(function, self, *others, result)] = None
         return result
 
     def wrapped(self) -> Any:

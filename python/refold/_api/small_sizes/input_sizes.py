@@ -49,14 +49,14 @@ class InputSizes:
             return
         self.shape_env = private.shape_env_of(program.graph_module)
         symbols = sorted({s for size in self._sizes for s in size.expression.free_symbols}, key=str)
-        self._hints = {symbol: private.hint_of(self.shape_env, symbol) for symbol in symbols}
+        self._hints = {symbol: self._at(symbol, {}) for symbol in symbols}
         guards = (guard.expr for guard in self.shape_env.guards)
         self._guards = [guard for guard in guards if guard.free_symbols <= set(symbols)]
         self.small = {s: values for s in symbols if (values := list(self._below(s)))}
         self._least = dict(self._hints)
         for symbol, hint in self._hints.items():
-            values = itertools.islice(range(self._lower(symbol), hint), 64)
-            allowed = (n for n in values if self._is_allowed(self._least | {symbol: n}))
+            lower = itertools.islice(range(self._lower(symbol), hint), 64)
+            allowed = (n for n in lower if self._is_allowed(self._least | {symbol: n}))
             self._least[symbol] = next(allowed, hint)
 
     def _find_sizes(self) -> Iterator[_Size]:
