@@ -236,3 +236,8 @@ def test_enum_arguments_are_read_and_kept_apart(tmp_path):
 def test_a_script_for_release_0_1_still_runs():
     script = Path(__file__).parents[1] / "compatibility/package_user.py"
     subprocess.run([sys.executable, script], check=True)
+
+
+def test_a_script_for_release_0_2_still_runs():
+    script = Path(__file__).parents[1] / "compatibility/package_user_0_2.py"
+    subprocess.run([sys.executable, script], check=True)
