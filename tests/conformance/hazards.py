@@ -24,6 +24,8 @@ STATE = {
     "m.cache": "nn.Buffer(torch.randn(3, 4))",
     "m.count": "nn.Buffer(torch.zeros(1, dtype=torch.long))",
     "m.norm": "nn.BatchNorm1d(4)",
+    "m.table": "nn.Parameter(torch.randn(2, 4))",
+    "self.table": "nn.Parameter(torch.randn(2, 4))",
     "m.tied": "tied",
     "m.window": "nn.Buffer(storage[i : i + 2])",
     "self.shared": "nn.Buffer(torch.randn(3, 4))",
@@ -55,6 +57,34 @@ _NUMBERS = [_SCALES, "{2;3;5;-1;7}", "{1;1.5;2;0.25;3}", "{0.1~0.7}", "{1;-1.0;T
 _OPERANDS = "{x.sin()|x.sin()|x.sin().bfloat16()|(y * 4).int()|x.sin().mean()|y.sum().long()}"
 _NONZERO = "{x.sin() + 2|(x.sin() + 2).bfloat16()|(y > 0).int() + 1|x.sin().mean() + 2}"
 _INVERTIBLE = "t = m.weight @ m.weight.T + torch.eye(4)\n"
+_IMAGE = "x.sin()[None, None]"
+# Each gives a value that broadcasts to x. Autocast lowers some, widens some and leaves the rest.
+_UNDER_AUTOCAST = [
+    "{F.linear(x.sin(), m.weight, m.gain)|torch.addmm(y, x.sin(), m.weight)|m.weight.mv(m.gain)}",
+    "{torch.einsum('ij,jk', x.sin(), m.weight)|torch.tensordot(x.sin(), m.weight, 1)}",
+    "{torch.bmm(x.sin()[None], m.weight[None])[0]|torch.linalg.vecdot(x.sin(), y)[:, None]}",
+    f"F.{{conv2d|conv_transpose2d}}({_IMAGE}, m.weight[None, None, :3, :3], padding=1)[0, 0]",
+    f"F.scaled_dot_product_attention(*[{_IMAGE}] * 3)[0, 0]",
+    "F.prelu(x.sin(), m.gain)",
+    "(x.sin() @ m.weight).{softmax(1)|log_softmax(1)|cumsum(1)|exp()|pow(2)|sum(0)|prod(0)}",
+    "F.{layer_norm|rms_norm}(x.sin() @ m.weight, (4,))",
+    "F.{mse_loss|l1_loss|smooth_l1_loss|huber_loss}(x.sin() @ m.weight, y, reduction='none')",
+    "F.{cross_entropy|binary_cross_entropy_with_logits}(x.sin() @ m.weight, y.softmax(1))",
+    "F.interpolate((x.sin() @ m.weight)[None], 8, mode={'linear'|'nearest'|'area'})[0, :, ::2]",
+    "F.interpolate((x.sin() @ m.weight)[None, None], scale_factor=2, "
+    "mode={'bilinear'|'bicubic'})[0, 0, ::2, ::2]",
+    "F.pad((x.sin() @ m.weight)[None], (1, 1), {'reflect'|'replicate'})[0, :, :4]",
+    "F.{avg_pool3d|max_pool3d|adaptive_avg_pool3d}((x.sin() @ m.weight)[None, None], 1)[0, 0]",
+    "torch.{cat|stack}([x.sin() @ m.weight, y]).view(2, -1, 4).mean(0)",
+    "torch.{trapezoid|cumulative_trapezoid}(x.sin() @ m.weight, dim=0).sum(0)",
+    "torch.{trace|linalg.matrix_norm|linalg.vector_norm}(m.weight @ m.weight)",
+    "torch.cdist(x.sin() @ m.weight, m.weight)",
+    "torch.fft.{fft|ifft}(x.sin() @ m.weight).real",
+    "torch.where(y > 0, x.sin() @ m.weight, {y|0.5})",
+    "F.embedding(m.count.expand(4), m.weight @ m.weight)[0]",
+]
+_AUTOCAST = "with torch.autocast('cpu', torch.bfloat16):\n    v = "
+_ROW = "lambda r: (r * m.gain).sin()"
 
 HAZARDS = {
     "views": [
@@ -220,6 +250,47 @@ HAZARDS = {
         "n = (y > 0).sum().item()\ntorch._check(n >= 0)\nx = x + torch.ones(n).sum() * 0.1",
     ],
     "breaks": ["torch._dynamo.graph_break()"],
+    "transforms": [
+        f"x = x + torch.vmap({_ROW}, {{0|in_dims=0, out_dims=0|chunk_size=2}})(x)",
+        f"x = x + torch.vmap(torch.vmap({_ROW}))(x[None])[0]",
+        f"x = x + torch.func.grad({_ROW}.sum())(x) * 0.5",
+        f"x = x + torch.func.grad_and_value({_ROW}.mean())(x)[{{0|1}}]",
+        f"x = x + torch.vmap(torch.func.grad({_ROW}.sum()))(x) * 0.5",
+        f"t, back = torch.func.vjp({_ROW}, x)\nx = x + {{t|back(y)[0]}} * 0.5",
+        f"x = x + torch.func.jvp({_ROW}, (x,), (y,))[{{0|1}}] * 0.5",
+        f"x = x + torch.func.{{jacrev|jacfwd}}({_ROW})(x.mean(0)).sum(0) * 0.5",
+        f"x = x + torch.func.hessian({_ROW}.sum())(x.mean(0)).sum(0) * 0.25",
+        "x = x + torch.func.functionalize(lambda t: t.sin().mul_(m.gain))(x)",
+        _READ_V + f"v = torch.{{vmap|func.grad}}({_ROW}.sum())(x).mean()",
+        "with torch.enable_grad():\n    t = y.detach().requires_grad_()\n"
+        "    (t,) = torch.autograd.grad((t * m.gain).sin().sum(), t, create_graph={True|False})\n"
+        "x = x + t * 0.5",
+    ],
+    "sparse": [
+        "x = x + F.embedding((y[:, 0] > 0).long(), m.table, sparse=True).sin()",
+        "x = x + F.embedding((y[:, 0] > 0).long(), m.table, sparse={True~False}).sin()",
+        "x = x + F.embedding_bag((y > 0).long(), m.table, mode={'sum'|'mean'}, sparse=True).sin()",
+        "x = x + m.table.gather(0, (y > 0).long(), sparse_grad=True).sin()",
+        _READ_V + "v = F.embedding((y[:, 1] > 0).long(), self.table, sparse=True).cos()",
+        "x = x + F.embedding(m.count, m.table, sparse=True) * m.table[1]",
+    ],
+    "autocast": [
+        *(_READ_V + _AUTOCAST + value for value in _UNDER_AUTOCAST),
+        *(_AUTOCAST + value + "\nout.append(v)" for value in _UNDER_AUTOCAST),
+    ],
+    "small_sizes": [
+        "x = x + x.sin().sum(0) / max(x.size(0){| - 1}, 1)",
+        "x = x + x.sin() * min(x.size(0), {1|2|3}) * 0.25",
+        "x = x + (x.sin() - x.sin().mean(0) if x.size(0) {> 1|!= 1|> 0|>= 2} else x.cos())",
+        "x = x + x.sin() * x.squeeze().dim() * 0.25",
+        "t = x.sin(){[1:]|[:2]|[:-1]|[::2]}\nx = x + t.sum(0) * 0.25 + t.size(0) * 0.1",
+        "x = x + x.sin().t().{contiguous()|clone()|reshape(4, x.size(0))}.t()",
+        "t = x.sin()[:1]\nx = x + (t.expand(x.size(0), 4) if x.size(0) != 1 else t)",
+        "x = x + F.interpolate(x.sin().t()[None], x.size(0) * 2, mode='linear', "
+        "align_corners={True|False})[0].t()[::2]",
+        "x = x + (e.sin().sum(0) / e.size(0) if e.numel() else 1)",
+        "x = x + e.sin().{squeeze(0)|flip(0)|cumsum(0)|roll(1, 0)}.sum(0) * 0.25",
+    ],
 }
 
 # These are opened around several blocks.

@@ -63,7 +63,12 @@ def _run_step(program, step, run, module):
     seen |= {"input x": x, "input y": y} | {f"input own[{i}]": e for i, e in enumerate(own)}
     seen |= parameters | dict(module.named_buffers(remove_duplicate=False))
     seen |= {f"gradient of {name}": t.grad for name, t in {"x": x, **parameters}.items()}
-    return {name: t if t is None else t.detach().clone() for name, t in seen.items()}
+    seen |= {f"{n} is sparse": torch.tensor(True) for n, t in seen.items() if _is_sparse(t)}
+    return {name: t if t is None else t.detach().to_dense().clone() for name, t in seen.items()}
+
+
+def _is_sparse(tensor):
+    return tensor is not None and tensor.is_sparse
 
 
 def _loss(output):

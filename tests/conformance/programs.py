@@ -42,6 +42,10 @@ class Sizes:
     rows: int
     lengths: tuple[int, ...]
 
+    @property
+    def is_small(self):
+        return min(self.rows, *self.lengths) < 2
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:
@@ -143,13 +147,30 @@ def _draw_steps(copies, is_dynamic, rng):
     return tuple(Sizes(rows, lengths()) for rows in rng.sample([3, 5, 6, 7], 3))
 
 
+def _with_small_sizes(steps, rng):
+    """The first step is an export's example, and stays."""
+
+    def small(step):
+        lengths = tuple(rng.choice([0, 1, 1, length]) for length in step.lengths)
+        return Sizes(rng.choice([0, 1, 1, 1, step.rows]), rng.choice([lengths, step.lengths]))
+
+    return steps[0], *map(small, steps[1:])
+
+
+def _under_autocast(line):
+    opening = "with torch.autocast('cpu', torch.bfloat16):\n"
+    return tuple(text and opening + textwrap.indent(text, "    ") for text in line)
+
+
 def draw(seed, kinds=()):
     """The program of this seed, with hazards of these kinds, or of any."""
     rng = random.Random(seed)
     copies = rng.choice([3, 3, 3, 4, 4, 5])
-    pool = list(kinds) or [*HAZARDS, *["views", "writes"] * 3, "numbers", "scopes"]
+    pool = list(kinds) or [*HAZARDS, *["views", "writes"] * 3, "numbers", "scopes", "autocast"]
     chosen = rng.choices(pool, k=rng.choice([1, 2, 2, 3] if copies < 5 else [1, 2]))
     lines = [_draw_line(kind, copies, rng) for kind in chosen]
+    if "autocast" in pool:
+        lines = [_under_autocast(line) if rng.random() < 0.12 else line for line in lines]
     if rng.random() < 0.35:
         lines.append(expand(SEPARATOR, copies, rng))
     lines.append(expand(BACKBONE, copies, rng))
@@ -160,11 +181,15 @@ def draw(seed, kinds=()):
         start, stop = sorted(rng.sample(range(copies + 1), 2))
         scope = Scope(rng.choice(OUTER_SCOPES), start, stop)
     is_dynamic = rng.random() < (0.85 if {"sizes", "symbols"} & set(chosen) else 0.04)
+    steps = _draw_steps(copies, is_dynamic := is_dynamic or "small_sizes" in chosen, rng)
+    if "small_sizes" in chosen or (is_dynamic and "small_sizes" in pool and rng.random() < 0.3):
+        steps = _with_small_sizes(steps, rng)
+    needs_gradients = {"unused", "higher_order", "transforms", "sparse"} & set(chosen)
     return Program(
         lines=tuple(lines),
-        steps=_draw_steps(copies, is_dynamic, rng),
+        steps=steps,
         scope=scope,
-        trains=rng.random() < (0.9 if {"unused", "higher_order"} & set(chosen) else 0.4),
+        trains=rng.random() < (0.9 if needs_gradients else 0.4),
         input_needs_gradient=rng.random() < 0.5,
         dynamic=rng.choice(["rows", "rows", "all"]) if is_dynamic else "",
         decomposes=rng.choices(["", "before", "after"], [80, 8, 12])[0],

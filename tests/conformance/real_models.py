@@ -1,8 +1,9 @@
-"""Narrow real architectures, and the check that refold's backend runs them as eager does."""
+"""Narrow real architectures, and the check that refold compiles them to what eager does."""
 
 import contextlib
 from unittest import mock
 
+import pytest
 import torch
 import transformers as hf
 from torch import fx
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import refold
 
 INNER = "inductor"
+BOTH_WAYS = pytest.mark.parametrize("route", ["compile", "functions"])
 # Weights of the usual size would leave a narrow layer with next to no effect on the output.
 SIZES = {
     "hidden_size": 16,
@@ -85,16 +87,33 @@ def assert_close(got, want, tolerance):
             torch.testing.assert_close(mine, theirs)
 
 
-def check(scenario, *, at_most, tolerance=1e-3, split=True, min_nodes=16, peer=None, **options):
-    """Compares what `scenario(compile)` returns with the backend, and eagerly or with `peer`.
+def _through_backend(scenario, split, min_nodes, options):
+    with _counted(refold.backend(INNER, min_nodes=min_nodes, split=split)) as (backend, counts):
+        return scenario(lambda it: torch.compile(it, backend=backend, **options)), counts
 
-    Inductor must be given at most the share `at_most` of the calls that Dynamo traced.
+
+def _through_compile(scenario, min_nodes, options):
+    with mock.patch("refold._compile.lowering._MIN_NODES", min_nodes), refold.record() as reports:
+        got = scenario(lambda it: refold.compile(it, inner=INNER, **options))
+    return got, {
+        "traced": sum(report.nodes for report in reports),
+        "compiled": sum(report.nodes_left for report in reports),
+    }
+
+
+def check(scenario, route, *, at_most, tolerance=1e-3, min_nodes=16, peer=None, **options):
+    """Compares what `scenario(compile)` returns on this route, and eagerly or with `peer`.
+
+    A route is `refold.compile`, or the backend with functions or with one graph. Inductor must be
+    given at most the share `at_most` of the calls that were traced.
     """
     torch.manual_seed(0)
     want = scenario(peer or (lambda function: function))
     torch._dynamo.reset()
     torch.manual_seed(0)
-    with _counted(refold.backend(INNER, min_nodes=min_nodes, split=split)) as (backend, counts):
-        got = scenario(lambda function: torch.compile(function, backend=backend, **options))
+    if route == "compile":
+        got, counts = _through_compile(scenario, min_nodes, options)
+    else:
+        got, counts = _through_backend(scenario, route == "functions", min_nodes, options)
     assert_close(got, want, tolerance)
     assert counts["traced"] / 20 < counts["compiled"] <= counts["traced"] * at_most, counts

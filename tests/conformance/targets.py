@@ -21,7 +21,7 @@ import torch
 import torch._export.utils
 import torch._functorch.config
 import torch._inductor.config
-from observations import differences, observe
+from observations import Observation, differences, observe
 from torch.utils._pytree import tree_leaves, tree_map
 
 import refold
@@ -81,6 +81,8 @@ class Trial:
             return Verdict("right", self._is_folded)
 
         plain = self._plain(target)
+        if target.startswith("traced"):
+            plain = self._without_small_steps(plain, got)
         if not plain.steps:
             return Verdict("skipped", detail=f"plain: {plain.error!r}")
         # An export rightly refuses a later step whose sizes break its guards.
@@ -97,6 +99,16 @@ class Trial:
         if found:
             return Verdict("skipped", detail=f"plain is wrong too: {found[0]}")
         return Verdict("right", self._is_folded)
+
+    def _without_small_steps(self, plain, got):
+        """PyTorch's exports can be wrong at sizes 0 and 1. Ours must be right there, or refuse."""
+        steps = self._program.steps
+        is_refused = "Guard failed" in str(got.error) and steps[len(got.steps)].is_small
+        kept = [
+            {name: it for name, it in seen.items() if not step.is_small or "gradient of" in name}
+            for seen, step in zip(plain.steps, steps, strict=False)
+        ]
+        return Observation(kept[: len(got.steps)] if is_refused else kept, plain.error)
 
     def _fails_as_traced(self, error):
         traced = Trial(self._program, "eager")._plain("graph").error

@@ -8,7 +8,7 @@ import datetime
 import pytest
 import torch
 import transformers as hf
-from real_models import check, gradients, llama, tokens, train
+from real_models import BOTH_WAYS, check, gradients, llama, tokens, train
 from torch import distributed, nn
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,16 +19,18 @@ BFLOAT16 = 0.08
 BATCHES = [{"input_ids": tokens()}] * 2
 
 
-def test_activation_checkpointing():
+@BOTH_WAYS
+def test_activation_checkpointing(route):
     def scenario(compile):
         model = llama().train()
         model.gradient_checkpointing_enable({"use_reentrant": False})
         return train(model, compile(model), BATCHES)
 
-    check(scenario, at_most=ONE_LAYER)
+    check(scenario, route, at_most=ONE_LAYER)
 
 
-def test_autocast_inside_the_compiled_function():
+@BOTH_WAYS
+def test_autocast_inside_the_compiled_function(route):
     def scenario(compile):
         model = llama().train()
 
@@ -38,20 +40,22 @@ def test_autocast_inside_the_compiled_function():
 
         return train(model, compile(forward), BATCHES)
 
-    check(scenario, at_most=ONE_LAYER, tolerance=BFLOAT16)
+    check(scenario, route, at_most=ONE_LAYER, tolerance=BFLOAT16)
 
 
-def test_dynamic_shapes():
+@BOTH_WAYS
+def test_dynamic_shapes(route):
     def scenario(compile):
         model = llama().train()
         batches = [{"input_ids": tokens(*sizes)} for sizes in [(3, 7), (5, 4), (2, 11)]]
         return train(model, compile(model), batches)
 
-    check(scenario, at_most=ONE_LAYER, dynamic=True)
+    check(scenario, route, at_most=ONE_LAYER, dynamic=True)
 
 
 @pytest.mark.slow
-def test_flex_attention():
+@BOTH_WAYS
+def test_flex_attention(route):
     """On a CPU it has no backward pass."""
     if not pick_vec_isa():
         pytest.skip(
@@ -62,7 +66,7 @@ def test_flex_attention():
     def scenario(compile):
         return compile(llama(attn_implementation="flex_attention").eval())(tokens()).logits
 
-    check(scenario, at_most=ONE_LAYER)
+    check(scenario, route, at_most=ONE_LAYER)
 
 
 class MathAttention(nn.TransformerEncoderLayer):
@@ -74,16 +78,18 @@ class MathAttention(nn.TransformerEncoderLayer):
         return self.norm2(x + self.linear2(self.linear1(x).tanh()))
 
 
-def test_attention_kernel_chosen_in_each_block():
+@BOTH_WAYS
+def test_attention_kernel_chosen_in_each_block(route):
     def scenario(compile):
         # After the projection, the input of each block needs a gradient.
         model = nn.Sequential(nn.Linear(8, 8), *(MathAttention(8, 1, 12) for _ in range(4)))
         return train(model, compile(lambda x: [model(x)]), [{"x": torch.randn(3, 5, 8)}] * 2)
 
-    check(scenario, at_most=0.4)
+    check(scenario, route, at_most=0.4)
 
 
-def test_scale_for_each_layer():
+@BOTH_WAYS
+def test_scale_for_each_layer(route):
     def scenario(compile):
         config = hf.GPT2Config(
             **{"n_embd": 16, "n_layer": 4, "n_head": 2, "vocab_size": 50, "use_cache": False},
@@ -94,12 +100,13 @@ def test_scale_for_each_layer():
         model = hf.GPT2Model(config).train()
         return train(model, compile(model), BATCHES)
 
-    check(scenario, at_most=ONE_LAYER)
+    check(scenario, route, at_most=ONE_LAYER)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
-def test_pretrained_model_generates(cache):
+@BOTH_WAYS
+def test_pretrained_model_generates(route, cache):
     name = "distilbert/distilgpt2"
     prompt = hf.AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt")
 
@@ -116,12 +123,14 @@ def test_pretrained_model_generates(cache):
         )
         return generated.sequences, generated.logits
 
-    check(scenario, at_most=ONE_LAYER, tolerance=1e-4)
+    check(scenario, route, at_most=ONE_LAYER, tolerance=1e-4)
 
 
 @pytest.mark.slow
-def test_lora_through_peft_and_accelerate_in_bfloat16():
-    accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft")
+@BOTH_WAYS
+def test_lora_through_peft_and_accelerate_in_bfloat16(route):
+    import accelerate
+    import peft
 
     def scenario(compile):
         # By default half of each adapter starts at zero, and the other half gets no gradient.
@@ -141,10 +150,10 @@ def test_lora_through_peft_and_accelerate_in_bfloat16():
 
     # The first layer has a body of its own, since its input needs no gradient.
     # Over ten layers, Inductor's own rounding moves some gradients by 40% from eager's.
-    check(scenario, at_most=0.3, tolerance=0.01, peer=torch.compile)
+    check(scenario, route, at_most=0.3, tolerance=0.01, peer=torch.compile)
 
 
-def _train_as_rank(rank, store):
+def _train_as_rank(rank, store, route):
     def scenario(compile):
         # A bucket holds less than a layer, as in a model of real width.
         model = llama(hidden_size=256, intermediate_size=1024, initializer_range=0.05).train()
@@ -155,20 +164,22 @@ def _train_as_rank(rank, store):
         "gloo", f"file://{store}", datetime.timedelta(minutes=10), world_size=2, rank=rank
     )
     try:
-        check(scenario, at_most=0.7)
+        check(scenario, route, at_most=0.7)
     finally:
         distributed.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_distributed_data_parallel_with_two_processes(tmp_path, monkeypatch):
+@BOTH_WAYS
+def test_distributed_data_parallel_with_two_processes(route, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(_train_as_rank, (tmp_path / "store",), nprocs=2)
+    torch.multiprocessing.spawn(_train_as_rank, (tmp_path / "store", route), nprocs=2)
 
 
 @pytest.mark.slow
-def test_weights_quantised_by_torchao():
-    quantization = pytest.importorskip("torchao.quantization")
+@BOTH_WAYS
+def test_weights_quantised_by_torchao(route):
+    from torchao import quantization
 
     @torch.no_grad()
     def scenario(compile):
@@ -177,4 +188,4 @@ def test_weights_quantised_by_torchao():
         assert type(model.lm_head.weight) not in (torch.Tensor, nn.Parameter)
         return compile(model)(tokens()).logits
 
-    check(scenario, at_most=ONE_LAYER)
+    check(scenario, route, at_most=ONE_LAYER)
