@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import refold
 from refold import _core
+from refold._api.pytorch_tracer import has_lost_values
 
 TARGETS = ("file", "memory", "graph", "functions", "traced", "traced_folded", "compiled")
 COMPILED = ("graph", "functions", "compiled")
@@ -152,6 +153,8 @@ class Trial:
     @functools.cached_property
     def _export(self):
         exported = self._export_with(torch.export.export)
+        if has_lost_values(exported):
+            raise RuntimeError("PyTorch's export has constants without data")
         return exported.run_decompositions() if self._program.decomposes == "before" else exported
 
     def _traced_module(self, folds):

@@ -11,13 +11,13 @@ from torch.export import AdditionalInputs, ExportedProgram
 import refold
 from refold._api import small_sizes
 from refold._api.programs import logged
+from refold._api.pytorch_tracer import export_with_pytorch
 from refold._emit.exported import to_exported_program
 from refold._report import recording
 from refold._report.report import Report
 from refold._torch import private
 from refold._torch.versions import warn_if_untested
 from refold._trace import declarations, run, stacks
-from refold._trace.fallback import export_with_pytorch
 from refold._trace.session import CannotFollow
 
 _MIN_NODES = 4
@@ -80,7 +80,7 @@ def export(
                 small_sizes.refuse_where_wrong((exported, steps), model, again)
         else:
             with recording.phase("tracing by PyTorch"):
-                exported = small_sizes.export_with_pytorch(model, args, kwargs, spec)
+                exported = export_with_pytorch(model, args, kwargs, spec)
             exported = refold.fold(exported) if fold else exported
         if not fold:
             recording.note_module(exported.graph_module, is_folded=False)

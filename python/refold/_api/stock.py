@@ -19,7 +19,7 @@ def export(
     from refold._torch import private
 
     try:
-        from refold._api.small_sizes import export_with_pytorch
+        from refold._api.pytorch_tracer import export_with_pytorch
 
         program = export_with_pytorch(model, args, dict(kwargs or {}), dynamic_shapes)
     except private.Missing:

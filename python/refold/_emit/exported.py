@@ -116,7 +116,7 @@ def to_exported_program(
     results = tuple(next(computed) if leaf is FromGraph else leaf for leaf in trace.outputs)
     builder.finish(results)
 
-    input_specs, state, constants = [], dict[Any, Any](), {}
+    input_specs, state, constants = [], dict[Any, Any](), dict[Any, Any]()
     for added, node in placeholders:
         if not _is_kept(added, node):
             builder.graph.erase_node(node)

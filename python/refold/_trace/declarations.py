@@ -131,7 +131,7 @@ class Declarations:
             "Give an example of 2 or more, or declare Dim.STATIC"
         )
 
-    def _named(self, hint: int, dim: Dim, place: str, source: Any) -> int | str:
+    def _named(self, hint: int, dim: Any, place: str, source: Any) -> int | str:
         is_derived = isinstance(dim, private.DerivedDim)
         root, addend = (dim.root, dim.fn(0)) if is_derived else (dim, 0)
         factor = dim.fn(1) - addend if is_derived else 1

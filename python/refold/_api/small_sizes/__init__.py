@@ -17,7 +17,6 @@ from refold._api.small_sizes.input_sizes import Case, InputSizes
 from refold._api.small_sizes.sameness import compute_the_same
 from refold._api.small_sizes.shapes import claims_of_shapes
 from refold._torch import private
-from refold._trace import fallback
 from refold._trace.size_steps import Claim
 
 # The steps are unknown, and so None, where PyTorch's tracer has made the program.
@@ -70,14 +69,3 @@ def refuse_where_wrong(traced: Traced, module: Any, export: Export) -> None:
         else:
             refused.append(case)
     private.add_guards(program, sizes.shape_env, [sizes.guard_against(case) for case in refused])
-
-
-def export_with_pytorch(
-    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
-) -> ExportedProgram:
-    def export(*inputs: Any) -> Traced:
-        return fallback.export_with_pytorch(module, *inputs), None
-
-    traced = export(args, kwargs, dynamic_shapes)
-    refuse_where_wrong(traced, module, export)
-    return traced[0]

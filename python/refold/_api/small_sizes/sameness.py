@@ -77,7 +77,7 @@ class _Numbering:
         if target is private.invoke_subgraph:
             return self.graph(args[0], args[2:])
         if target is operator.getitem and isinstance(args[0], tuple):
-            return args[0][node.args[1]]
+            return args[0][int(args[1])]
         if not isinstance(target, private.OpOverload):
             args = tuple(self._inner(it) if isinstance(it, fx.GraphModule) else it for it in args)
         elif target.overloadpacket in _RESHAPES and self._is_identity(node):
