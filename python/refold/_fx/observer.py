@@ -63,7 +63,12 @@ def _metadata(value: Any) -> Any:
     return (*extents(value), private.storage_key(value)) if is_plain_tensor(value) else None
 
 
-def _spelled(value: Any) -> Any:
+def _would_show_gradient(value: Any) -> bool:
+    """Of any other operand, a graph that does not lead to it proves nothing."""
+    return is_plain_tensor(value) and value.requires_grad and value.is_leaf
+
+
+def _dtype_and_rank(value: Any) -> Any:
     return (value.dtype, value.dim()) if isinstance(value, torch.Tensor) else value
 
 
@@ -94,10 +99,16 @@ class Observer:
                     return Behaviour(Effects.ordered)
                 return unknown(f"could not be watched: it raised {type(error).__name__}")
 
+    def _needs_live_value(self, node: fx.Node) -> bool:
+        """A plain tensor that has left its transform is like any other."""
+        return node in self.live and (
+            private.transform_depth() > 0 or not is_plain_tensor(example(node))
+        )
+
     def _run(self, node: fx.Node, are_leaves: bool) -> Behaviour:
         operands = {
             used: self.live[used]
-            if used in self.live
+            if self._needs_live_value(used)
             else self._stand_ins.of(example(used), are_leaves)
             for used in node.all_input_nodes
         }
@@ -143,14 +154,15 @@ class Observer:
                     return unknown("gives a view of what a tensor subclass holds")
                 seen.aliases[position] = at
         self._note_calls(node, values, operators, seen)
-        if are_leaves and not private.transform_depth():
+        # A transform or a tangent carries gradients in ways that autograd's graph does not show.
+        if not (seen.written or private.transform_depth() or private.dual_level() >= 0):
             reached = leaves_reached(
                 [it for it in private.tree_leaves(result) if torch.is_tensor(it)]
             )
             seen.constant = [
                 at
                 for at, value in enumerate(values)
-                if is_plain_tensor(value) and id(value) not in reached and not seen.written
+                if _would_show_gradient(value) and id(value) not in reached
             ]
         return seen
 
@@ -172,7 +184,7 @@ class Observer:
     ) -> None:
         seen.is_local = any(it.namespace not in ("aten", "prims") for it, _, _ in operators.calls)
         if is_foreign(node.target):
-            seen.trace = repr(private.tree_map(_spelled, operators.calls))
+            seen.trace = repr(private.tree_map(_dtype_and_rank, operators.calls))
         # It may read the rest of the storage behind a view, which a boundary would not pass on.
         seen.changes_metadata |= any(
             operator.overloadpacket is torch.ops.aten.as_strided
