@@ -156,18 +156,16 @@ def backend(
     *,
     min_nodes: int = 16,
     pure: Iterable[str] = (),
-    split: bool | None = None,
+    split: bool = True,
 ) -> Callable[..., Any]:
     """A `torch.compile` backend with which `inner` compiles each repeated block once.
 
     With `split`, each distinct body goes to `inner` as a graph of its own. Without, `inner` gets
-    one graph that calls its bodies. The default is True for a named `inner`, and else False.
+    one graph that calls its bodies.
     """
     from refold._compile.backend import Backend
 
-    return Backend(
-        inner, min_nodes, _names(pure), isinstance(inner, str) if split is None else split
-    )
+    return Backend(inner, min_nodes, _names(pure), split)
 
 
 def _load(module: str) -> Any:

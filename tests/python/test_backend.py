@@ -177,7 +177,7 @@ def test_a_graph_with_nothing_to_fold_is_untouched():
         seen.append((module.code, options))
         return module.forward
 
-    for backend in (inner, refold.backend(inner)):
+    for backend in (inner, refold.backend(inner, split=False)):
         torch._dynamo.reset()
         torch.compile(lambda x: x.sin().cos(), backend=backend, options={"a": 1})(torch.ones(2))
     assert seen[0] == seen[1]
@@ -219,5 +219,7 @@ def test_equal_backends_compile_once():
         return x.sin()
 
     for min_nodes in (4, 4, 4, 5):
-        torch.compile(function, backend=refold.backend(inner, min_nodes=min_nodes))(torch.ones(2))
+        torch.compile(function, backend=refold.backend(inner, min_nodes=min_nodes, split=False))(
+            torch.ones(2)
+        )
     assert len(compiles) == 2

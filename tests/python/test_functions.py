@@ -48,11 +48,11 @@ def run(model):
     return lambda x: model(x)
 
 
-def test_a_named_inner_is_split_for_and_a_callable_is_not():
-    inner = Counting()
+@pytest.mark.parametrize("inner", ["aot_eager", Counting()], ids=["named", "callable"])
+def test_any_inner_gets_functions_unless_it_asks_for_one_graph(inner):
+    torch.compile(run(layers(3)), backend=refold.backend(inner, min_nodes=4, split=False))(X)
+    assert not len(TABLE)
     torch.compile(run(layers(3)), backend=refold.backend(inner, min_nodes=4))(X)
-    assert len(inner.sizes) == 1 and not len(TABLE)
-    torch.compile(run(layers(3)), backend=refold.backend("aot_eager", min_nodes=4))(X)
     assert len(TABLE)
 
 

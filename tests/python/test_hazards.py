@@ -116,7 +116,9 @@ def test_invoke_subgraph_returns_no_offset(view):
         return [result.storage_offset() for call in results for result in call]
 
     given = []
-    backend = refold.backend(lambda module, _: given.append(module) or module.forward, min_nodes=4)
+    backend = refold.backend(
+        lambda module, _: given.append(module) or module.forward, min_nodes=4, split=False
+    )
     torch.compile(Views(), backend=backend)(X)
     for module in (given[0], refold.fold(torch.export.export(Views(), (X,))).graph_module):
         assert len(offsets(module)) >= 3

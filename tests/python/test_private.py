@@ -46,7 +46,7 @@ def test_symbols():
     size = shapes.create_symintnode(symbol, hint=5)
     assert size == 5
     assert (private.first_expression(size), size.node.expr) == (symbol, 5)
-    assert private.function_of([symbol], [(7, (2 * symbol, sympy.Integer(1)))])(3) == [(7, (6, 1))]
+    assert private.function_of([symbol], [(2 * symbol, sympy.Integer(1))])(3) == [(6, 1)]
 
 
 def test_global_state():

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -55,15 +54,12 @@ def _trains(module: fx.GraphModule) -> bool:
 
 
 class Backend:
-    """`seconds` is the time that planning has taken so far."""
-
     def __init__(
         self, inner: str | Callable[..., Any], min_nodes: int, pure: Collection[str], split: bool
     ) -> None:
         if min_nodes < 1:
             raise _core.UsageError(f"min_nodes must be at least 1, but is {min_nodes}")
         self.__name__ = "refold"
-        self.seconds = 0.0
         self._inner, self._min_nodes, self._pure, self._split = inner, min_nodes, pure, split
         self._compile = private.lookup_backend(inner)
 
@@ -105,7 +101,6 @@ class Backend:
         return inner.compile_whole(module, inputs)
 
     def _share(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:
-        start = time.perf_counter()
         trains = _trains(module)
         compiler = inner.traits(inputs, trains)
         target = (_core.Target.functions if self._split else _core.Target.one_graph)(compiler)
@@ -116,7 +111,6 @@ class Backend:
         with recording.phase("planning"), unless_it_fails("planning"), collector.paused():
             described = Description(without_symbolic_floats(module), self._pure, trains=trains)
             plan, _ = described.plan("torch.compile", target, self._min_nodes, lifts_numbers=True)
-        self.seconds += time.perf_counter() - start
         if plan.obstacle:
             recording.note_fallback(f"the graph is left whole: {plan.obstacle}")
         if self._split and not plan.obstacle:

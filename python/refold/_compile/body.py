@@ -113,11 +113,11 @@ def _keeping_strides(
     }
     known = set(symbols)
     strides = {at: own for at, own in strides.items() if sympy.Tuple(*own).free_symbols <= known}
-    strides_at, count = private.function_of(symbols, list(strides.items())), len(symbols)
+    strides_at, count = private.function_of(symbols, list(strides.values())), len(symbols)
 
     def function(*arguments: Any) -> Any:
         given = compiled(*arguments)
-        for at, expected in strides_at(*arguments[:count]):
+        for at, expected in zip(strides, strides_at(*arguments[:count]), strict=True):
             if given[at].stride() != expected:
                 given = (*given[:at], _with_strides(given[at], expected), *given[at + 1 :])
         return given

@@ -262,14 +262,12 @@ def global_state() -> str:
     return __getattr__("GlobalStateGuard")().__getstate__()
 
 
-def function_of(symbols: list[Any], values: list[tuple[int, tuple[Any, ...]]]) -> Any:
+def function_of(symbols: list[Any], values: list[tuple[Any, ...]]) -> Any:
     """A function from the symbols' values to `values`, with its expressions worked out."""
-    printer = __getattr__("PythonPrinter")()
-    rows = (
-        f"({key}, ({''.join(f'{printer.doprint(it)}, ' for it in row)}))" for key, row in values
-    )
-    code = f"lambda {', '.join(map(str, symbols))}: [{', '.join(rows)}]"
-    return eval(code, dict(__getattr__("SYMPY_FUNCTIONS")))
+    import sympy
+
+    printer, functions = __getattr__("PythonPrinter")(), __getattr__("SYMPY_FUNCTIONS")
+    return sympy.lambdify(symbols, values, [functions], printer, docstring_limit=0)
 
 
 @contextlib.contextmanager
