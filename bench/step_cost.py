@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from decoder_work import Work, compile_with
 
+from refold._compile.call import Call
 from refold._compile.function import Compiled, Options
 
 WORK = ("prefill", "decoding", "training")
@@ -67,8 +68,13 @@ def time_guards(work: Work) -> None:
     """All that refold.compile does in a call before the compiled code runs."""
     compiled = Compiled(work, Options("eager", None, None, None, True, False, 8, None))
     work.step(compiled)
+
+    def look_up() -> None:
+        call = Call(work, (work.ids,), {})
+        assert compiled._cache.find(call.settings, call)
+
     with torch.set_grad_enabled(work.training):
-        best = min(timeit.repeat(lambda: compiled._choose((work.ids,), {}), number=100)) / 100
+        best = min(timeit.repeat(look_up, number=100)) / 100
     print(f"  guards: {best * 1e6:.0f} microseconds, for {len(work.state_dict())} weights")
 
 

@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(refold_python STABLE_ABI NB_DOMAIN refold NB_SUPPRESS_WARNINGS
   src/fx_bindings.cpp src/fx_program.cpp src/module.cpp)
-file(GLOB stage_sources CONFIGURE_DEPENDS src/compiling/*.cpp src/tracing/*.cpp)
+file(GLOB stage_sources CONFIGURE_DEPENDS src/compiling/*.cpp src/state/*.cpp src/tracing/*.cpp)
 target_sources(refold_python PRIVATE ${stage_sources})
 target_include_directories(refold_python PRIVATE src)
 # nanobind would take the system's robin_map, which is older than it needs.
@@ -15,7 +15,7 @@ target_include_directories(${nanobind_library} BEFORE PRIVATE ${NB_DIR}/ext/robi
 refold_set_options(refold_python)
 refold_compile_by_folder(refold_python)
 set_target_properties(refold_python PROPERTIES OUTPUT_NAME _core)
-target_link_libraries(refold_python PRIVATE refold_tools)
+target_link_libraries(refold_python PRIVATE refold_tools tsl::robin_map)
 # PyTorch has its own fmt and C++ runtime, whose symbols must not meet ours.
 file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit_*; local: *; };\n")
 target_link_options(refold_python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map

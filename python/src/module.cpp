@@ -14,6 +14,7 @@
 #include "refold/logging/sink.h"
 #include "refold/tools/command.h"
 #include "refold/tools/report.h"
+#include "state/bindings.h"
 #include "tracing/bindings.h"
 
 namespace refold::python {
@@ -124,6 +125,6 @@ NB_MODULE(_core, module) {
   refold::python::bind_plans(module);
   refold::python::bind_tracing(module);
   refold::python::bind_function_cache(module);
-  refold::python::bind_snapshot(module);
+  refold::python::bind_state(module);
   refold::python::bind_telemetry(module);
 }

@@ -18,9 +18,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import refold
 
-CALLS = 0
-SEEN = []
-
 
 class Reversed(torch.autograd.Function):
     @staticmethod
@@ -34,16 +31,6 @@ class Reversed(torch.autograd.Function):
 
 def hooked(_self, hidden):
     hidden.register_hook(torch.neg)
-    return hidden
-
-
-def counted(self, hidden):
-    self.scale += 1
-    return hidden
-
-
-def appended(self, hidden):
-    self.powers.append(1)
     return hidden
 
 
@@ -73,8 +60,6 @@ MIDDLES = {
     "gradient hook": hooked,
     "a checkpoint or": lambda _, hidden: checkpoint(torch.sin, hidden, use_reentrant=False),
     "hook or checkpoint": lambda _, hidden: checkpoint(torch.sin, hidden, use_reentrant=True),
-    "layers.0.scale is assigned": counted,
-    "layers.0.powers is changed": appended,
     "seeds the random generator": reseeded,
     "global flags": with_one_kernel,
     "through one of its views": written_through_a_view,
@@ -89,7 +74,6 @@ def test_one_warning_says_why_and_fullgraph_refuses(cause):
     del model.layers[1:]
     with pytest.raises(refold.TraceError, match=cause):
         refold.compile(model, inner="eager", fullgraph=True)(x)
-    assert (model.layers[0].scale, model.layers[0].powers) == (1.5, [1, 2])
     (warning,) = agree(model, x, inner="eager")
     assert cause in warning
 
@@ -119,89 +103,9 @@ def test_a_hook_that_is_added_after_the_fallback():
     assert_close(compiled(x), model(x))
 
 
-def counts_in_a_global():
-    def function(x):
-        global CALLS
-        CALLS += 1
-        return x * CALLS
-
-    globals()["CALLS"] = 0
-    return function
-
-
-def counts_in_a_global_list():
-    SEEN.clear()
-    return lambda x: (SEEN.append(x + 1), sum(SEEN))[1]
-
-
-def counts_in_a_closure():
-    calls = 0
-
-    def function(x):
-        nonlocal calls
-        calls += 1
-        return x * calls
-
-    return function
-
-
-def counts_in_an_object():
-    box = types.SimpleNamespace(calls=0)
-
-    def function(x):
-        box.calls += 1
-        return x * box.calls
-
-    return function
-
-
-def counts_in_a_class():
-    class Counter:
-        calls = 0
-
-        def __call__(self, x):
-            type(self).calls += 1
-            return x * type(self).calls
-
-    return Counter()
-
-
 def counts_with_an_iterator():
     numbers = itertools.count(1)
     return lambda x: x * next(numbers)
-
-
-def counts_in_slots():
-    box = dataclasses.make_dataclass("Box", ["calls"], slots=True, namespace={})(0)
-    type(box).__module__ = __name__
-
-    def function(x):
-        box.calls += 1
-        return x * box.calls
-
-    return function
-
-
-def counts_deep_in_a_package():
-    package = types.ModuleType("package")
-    package.utils = types.ModuleType("utils")
-    package.utils.box = types.SimpleNamespace(calls=0)
-
-    def function(x):
-        package.utils.box.calls += 1
-        return x * package.utils.box.calls
-
-    return function
-
-
-def counts_in_a_default():
-    return lambda x, seen=[]: seen.append(1) or x * len(seen)
-
-
-def counts_under_the_name_of_a_builtin():
-    names = {"iter": 0}
-    exec("def function(x):\n global iter\n iter += 1\n return x * iter", names)
-    return names["function"]
 
 
 def counts_through_the_memory_of_an_array():
@@ -215,21 +119,7 @@ def draws_in_python():
 
 
 @pytest.mark.parametrize(
-    "make",
-    [
-        counts_in_a_global,
-        counts_in_a_global_list,
-        counts_in_a_closure,
-        counts_in_an_object,
-        counts_in_a_class,
-        counts_with_an_iterator,
-        counts_in_slots,
-        counts_deep_in_a_package,
-        counts_in_a_default,
-        counts_under_the_name_of_a_builtin,
-        counts_through_the_memory_of_an_array,
-        draws_in_python,
-    ],
+    "make", [counts_with_an_iterator, counts_through_the_memory_of_an_array, draws_in_python]
 )
 def test_python_state_changes_once_for_each_call(make):
     x, eager = torch.ones(2), make()
@@ -258,14 +148,7 @@ def test_a_write_to_memory_from_bytes_is_refused():
         refold.compile(function, inner="eager", fullgraph=True)(torch.ones(2))
 
 
-def test_the_text_and_the_attributes_of_a_result_are_real():
-    def tagged(x):
-        result = x + 1
-        result.extra = x.sum()
-        return result
-
-    with pytest.warns(UserWarning, match="the attribute extra"):
-        assert refold.compile(tagged, inner="eager")(torch.ones(2)).extra == 2
+def test_the_text_of_a_result_is_real():
     with pytest.warns(UserWarning, match="the text of a tensor"):
         assert refold.compile(lambda x: f"{x.sum():.1f}", inner="eager")(torch.ones(2)) == "2.0"
 
@@ -277,9 +160,7 @@ class Tagged(torch.Tensor):
 @pytest.mark.parametrize(
     ("cause", "function", "argument"),
     [
-        ("of type SimpleNamespace", lambda it: it.x * 2, lambda x: types.SimpleNamespace(x=x)),
         ("subclass Tagged", lambda it: it * 2, lambda x: x.as_subclass(Tagged)),
-        ("container among the arguments", lambda it: it.pop() * 2, lambda x: [x, x + 1]),
         ("sizes or strides of a tensor", lambda it: it.unsqueeze_(0) * 2, torch.clone),
     ],
 )

@@ -55,6 +55,17 @@ std::set<std::string> DynamicSizes::choose(const CallInputs& call) {
   return dynamic;
 }
 
+void DynamicSizes::choose_more(const CallInputs& more, std::set<std::string>& dynamic) const {
+  if (automatic_) dynamic.merge(changed_in(more));
+  apply_marks(more, dynamic);
+}
+
+bool DynamicSizes::has_changed(const std::string& name, int64_t bits) {
+  if (!automatic_ || first_numbers_.try_emplace(name, bits).first->second == bits) return false;
+  learnt_.insert(printable(name));
+  return true;
+}
+
 void DynamicSizes::remember(const CallInputs& call) {
   if (!automatic_) return;
   learnt_.merge(changed_in(call));

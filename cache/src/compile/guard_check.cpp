@@ -145,6 +145,10 @@ template <class Report>
     symbol_values_[rule.index] = actual;
     return actual >= rule.value || report(index, field, AtLeast{rule.value}, actual);
   }
+  if (rule.kind == Rule::Kind::shared) {
+    const int64_t value = symbol_values_[rule.index];
+    return actual == value || report(index, field, value, actual);
+  }
   int64_t span = 0;
   const bool overflows = __builtin_mul_overflow(meta.strides[rule.index].integer(),
                                                 meta.sizes[rule.index].integer(), &span);

@@ -5,27 +5,33 @@
 
 #include <algorithm>
 #include <cctype>
-#include <map>
 
 namespace refold::detail {
 
 GuardSet::GuardSet(FakeMode& mode, const CallInputs& call, const std::set<std::string>& dynamic)
     : mode_(mode), settings_(call.settings) {
   mode.set_settings(call.settings);
-  std::map<uint64_t, size_t> first_with_storage;
-  for (const CallInput& input : call.inputs) {
-    const size_t index = inputs_.size();
-    const size_t first_alias = input.kind == CallInput::Kind::tensor
-                                   ? first_with_storage.emplace(input.storage, index).first->second
-                                   : index;
-    inputs_.push_back({std::string(input.name), input.kind, rules_.size(), first_alias, {}});
-    fake_inputs_.push_back(add_input(input, dynamic));
-  }
-  symbol_values_.resize(symbol_sources_.size());
-  distinct_storages_.resize(first_with_storage.size());
+  for (const CallInput& input : call.inputs) add_input(input, dynamic);
 }
 
-Argument GuardSet::add_input(const CallInput& input, const std::set<std::string>& dynamic) {
+Argument GuardSet::add_found_input(const CallInput& input, const std::set<std::string>& dynamic) {
+  shares_symbols_ = true;
+  add_input(input, dynamic);
+  return fake_inputs_.back();
+}
+
+void GuardSet::add_input(const CallInput& input, const std::set<std::string>& dynamic) {
+  const size_t index = inputs_.size();
+  const size_t first_alias = input.kind == CallInput::Kind::tensor
+                                 ? first_with_storage_.emplace(input.storage, index).first->second
+                                 : index;
+  inputs_.push_back({std::string(input.name), input.kind, rules_.size(), first_alias, {}});
+  fake_inputs_.push_back(fake_input(input, dynamic));
+  symbol_values_.resize(symbol_sources_.size());
+  distinct_storages_.resize(first_with_storage_.size());
+}
+
+Argument GuardSet::fake_input(const CallInput& input, const std::set<std::string>& dynamic) {
   Context& context = mode_.context();
   if (input.kind == CallInput::Kind::constant) return context.constant(context.intern(input.value));
 
@@ -75,6 +81,15 @@ SymInt GuardSet::add_rule(const Extent& extent, const std::set<std::string>& dyn
     return extent.value;
   }
   const auto number = static_cast<uint32_t>(symbol_sources_.size());
+  if (shares_symbols_) {
+    std::string family = inputs_.back().name;
+    std::erase_if(family, [](unsigned char c) { return std::isdigit(c) != 0; });
+    const auto [kin, is_new] = kin_.try_emplace({family + extent.field, extent.value}, number);
+    if (!is_new) {
+      rules_.push_back({Rule::Kind::shared, kin->second, 0});
+      return mode_.shapes().symbols()[kin->second].value;
+    }
+  }
   rules_.push_back({Rule::Kind::symbol, number, extent.least_symbolic});
   symbol_sources_.push_back({inputs_.size() - 1, extent});
   return mode_.shapes().create_symbol(fmt::format("s{}", number),

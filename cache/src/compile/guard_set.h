@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <span>
@@ -27,6 +28,9 @@ class GuardSet {
 
   std::span<const Argument> fake_inputs() const { return fake_inputs_; }
 
+  /// Adds one that a trace has met. Its dynamic extents may share the symbols of its kin.
+  Argument add_found_input(const CallInput& input, const std::set<std::string>& dynamic);
+
   /// Makes room for the symbols that the mode has gained. False if one of them is unbound.
   bool cover_new_symbols();
   /// Allocates nothing, unless the mode has gained symbols.
@@ -46,6 +50,7 @@ class GuardSet {
     enum class Kind : uint8_t {
       equal,   // `value`.
       symbol,  // At least `value`. It is the value of symbol `index`.
+      shared,  // The value that symbol `index` has been given.
       spans,   // The stride of dimension `index` times its size.
     };
     Kind kind;
@@ -66,7 +71,8 @@ class GuardSet {
     Extent extent;
   };
 
-  Argument add_input(const CallInput& input, const std::set<std::string>& dynamic);
+  void add_input(const CallInput& input, const std::set<std::string>& dynamic);
+  Argument fake_input(const CallInput& input, const std::set<std::string>& dynamic);
   SymInt add_rule(const Extent& extent, const std::set<std::string>& dynamic);
 
   // One walk serves `hold` and `explain`, so they cannot disagree. `report` is told of each
@@ -91,6 +97,11 @@ class GuardSet {
   std::vector<Rule> rules_;
   std::vector<Argument> fake_inputs_;
   std::vector<SymbolSource> symbol_sources_;
+
+  std::map<uint64_t, size_t> first_with_storage_;
+  bool shares_symbols_ = false;
+  // By an extent's value and its source without the digits of the input's name.
+  std::map<std::pair<std::string, int64_t>, uint32_t> kin_;
 
   // Scratch space for a check.
   std::vector<int64_t> symbol_values_;

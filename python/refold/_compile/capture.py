@@ -1,172 +1,209 @@
-"""Traces one call for `compile`, and makes sure that the graph is all that the call does."""
+"""Traces one call for `compile`, and makes sure that its entry is all that the call does."""
 
 import collections
+import contextvars
 import functools
 import gc
-import operator
 import traceback
-import types
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind
 
 from refold import _core
-from refold._compile.arguments import Arguments, own_attributes
-from refold._compile.model import ModelView
-from refold._torch import collector, private
-from refold._trace import declarations, tensors
-from refold._trace.containers import is_same
-from refold._trace.fakes import INT64_MAX
-from refold._trace.outer_state import PythonGenerators
-from refold._trace.results import Maker, Results
-from refold._trace.run import is_buffer_update
+from refold._compile.call import Call
+from refold._compile.entry import Entry
+from refold._compile.fingerprint import Fingerprint, fingerprint
+from refold._state import diversions
+from refold._state.events import NoEvents
+from refold._state.layouts import MISSING
+from refold._state.replay import OUTPUTS, Epilogue
+from refold._state.writes import Write
+from refold._torch import collector
+from refold._trace import expressions, tensors
 from refold._trace.scopes import Scope
 from refold._trace.session import CannotFollow
-from refold._trace.strict import StrictSession
+from refold._trace.strict import Restart, RunsOnceEagerly, StrictSession
+from refold._trace.varying import Varying
 
-
-@dataclass
-class Call:
-    target: Callable[..., Any]
-    view: ModelView
-    weights: list[torch.Tensor]
-    arguments: Arguments
-    # As `CompileRequest` gives them. Without symbols, every size is the one of this call.
-    sizes: list[Any]
-    symbols: list[tuple[str, int, int]]
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass
 class Captured:
-    """A call's operands are its weights, its arguments' values, its symbols, and `constants`."""
-
+    entry: Entry
     program: _core.TracedProgram
     scopes: list[Scope]
-    # By the name of each of the program's inputs, its position among the operands.
-    operands: dict[str, int]
-    constants: list[torch.Tensor]
-    # Those of `constants` that the call has found, and not made from literals.
-    found: list[torch.Tensor]
-    writes_found: bool
-    result: Maker
-    # The position of a module in the view, the name of a buffer, and what it is assigned.
-    buffers: list[tuple[int, str, Maker]]
+    fingerprint: Fingerprint
+    # By the name of each of the program's inputs, its step in the prologue.
+    steps: dict[str, int]
+    static: dict[str, bool]
+    # The symbols, with their values in this call.
+    hints: dict[str, int]
+
+
+def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    tensor.data = data
 
 
 class _Capture:
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        given = (*call.weights, *call.arguments.values)
-        trains = any(type(it) is not int and it.requires_grad for it in given)
-        self.session = StrictSession(call.target, call.view.modules, trains)
-        self._operands: dict[str, int] = {}
+    def __init__(self, call: Call, draft: _core.Draft, is_dynamic: bool, fixed: set[str]) -> None:
+        self._call, self._draft = call, draft
+        self.session = StrictSession(draft, is_dynamic, fixed)
+        self._outputs: list[Any] = []
 
-    def _add_inputs(self) -> list[Any]:
-        """Returns what stands for the arguments' values."""
-        call, inputs = self._call, self.session.inputs
-        count, values = len(call.weights), call.arguments.values
-        for at, weight in enumerate(call.weights):
-            name = call.view.weight_names[id(weight)]
-            self._operands[inputs.add_real(InputKind.PARAMETER, name, weight).name] = at
-        symbols = {}
-        for at, (name, hint, least) in enumerate(call.symbols, count + len(values)):
-            symbol = declarations.Symbol("AUTO", hint, least, INT64_MAX, name)
-            inputs.declarations.add_symbol(name, symbol)
-            symbols[name] = self.session.recorder.add_scalar_input(name, name)
-            self._operands[name] = at
-        stand_ins = {id(weight): weight for weight in call.weights}
-        traced = []
-        for at, (value, sizes) in enumerate(zip(values, call.sizes, strict=True)):
-            if type(value) is int:
-                traced.append(symbols.get(sizes, value))
-                continue
-            if id(value) not in stand_ins:
-                meta, name = tensors.meta_of(value), f"arg{at}"
-                if symbols:
-                    meta = meta._replace(sizes=sizes[0], strides=sizes[1], offset=sizes[2])
-                stand_ins[id(value)] = inputs.add_tensor(
-                    name, None, meta, private.storage_id(value)
-                )
-                vars(stand_ins[id(value)]).update(own_attributes(value))
-                self._operands[name] = count + at
-            traced.append(stand_ins[id(value)])
-        return traced
+    def run(self, labels: list[str]) -> Captured:
+        session, walk = self.session, self.session.walk
+        writes: list[Write] | None = None
+        try:
+            shown = []
+            for at, value in enumerate(self._call.arguments):
+                session.is_in_arguments = at > 0
+                shown.append(walk.footprint.add_argument(labels[at], value))
+            session.is_in_arguments = False
+            result = session.call(*self._call.split(shown))
+            writes = session.watch.own_writes()
+            self._check_python(writes)
+            self._grow_dynamic(writes)
+            epilogue = Epilogue(
+                walk, session.numbers.prologue, self._step_for, session.cannot_follow
+            )
+            result_step = self._write_epilogue(epilogue, result, writes)
+        finally:
+            walk.undo(session.watch.own_writes() if writes is None else writes)
+        session.errors.confirm()
+        return self._finish(epilogue, result_step, writes)
 
-    def _run(self, results: Results, args: tuple, kwargs: dict) -> Maker:
-        session, scope = self.session, self.session.scopes.current
-        leaves, structure = private.pytree.tree_flatten((args, kwargs))
-        given = [(it, dict(vars(it))) for it in leaves if type(it) is tensors.TracedTensor]
-        with session.python.watching():
-            result = self._call.target(*args, **kwargs)
-        now, structure_now = private.pytree.tree_flatten((args, kwargs))
-        if structure_now != structure or any(map(operator.is_not, now, leaves)):
-            session.cannot_follow("a change to a container among the arguments")
-        if not all(is_same(vars(tensor), attributes) for tensor, attributes in given):
-            session.cannot_follow("a change to an attribute of an argument")
-        if session.scopes.current != scope:
-            session.cannot_follow("a change to grad mode or autocast that outlasts the call")
-        return results.maker(result)
-
-    def _assigned_buffers(self, results: Results) -> list[tuple[int, str, Maker]]:
-        session, buffers = self.session, []
-        positions = {id(module): at for at, (_, module) in enumerate(session.state.modules)}
-        for change in session.state.assignments.values():
-            if is_same(change.value, change.before):
-                continue
-            if not is_buffer_update(change):
-                session.cannot_follow(f"a change to Python state: {change.name} is assigned")
-            maker = results.maker(change.value)
-            buffers.append((positions[id(change.module)], change.attribute, maker))
-        return buffers
-
-    def run(self) -> Captured:
-        session, generators = self.session, PythonGenerators()
-        held = (session.state.held, session.python.reached)
-        results = Results(lambda it: any(it in old for old in held), session.cannot_follow)
-        args, kwargs = self._call.arguments.holding(self._add_inputs())
-        with session.state.guarded():
-            try:
-                result = session.run(lambda: self._run(results, args, kwargs))
-                buffers = self._assigned_buffers(results)
-            finally:
-                changed = session.state.changed_in_place() + session.python.undo_changes()
-                if generators.have_advanced():
-                    generators.restore()
-                    changed.append("a random generator of Python or NumPy")
-        if changed:
-            session.cannot_follow(f"a change to Python state: {changed[0]} is changed")
+    def _check_python(self, writes: list[Write]) -> None:
+        session = self.session
+        if path := session.walk.footprint.disturbed():
+            if any(it.change.is_rewritten and it.change.has_other_writer for it in writes):
+                session.cannot_follow(f"{path}, which another thread writes too")
+            raise Restart(f"{path} is changed by another thread or a handler", "nothing")
+        if session.effects.loose_marks:
+            raise Restart("an f-string is used for more than output", "text")
         if session.reseeding:
             session.cannot_follow(f"code that seeds the random generator ({session.reseeding[0]})")
-        if session.has_symbols and session.python.matches_numbers:
-            session.cannot_follow("a match on the class of a number that may be symbolic")
         session.constants.require_unchanged()
-        by_storage = self._check_autograd()
-        writes_found = any(session.recorder.facts(tensor)[2] for tensor in session.captured)
-        program = session.run(lambda: session.recorder.finish(results.outputs))
-        self._check_writes(program, by_storage)
-        constants = [it for it in session.inputs.all if it.kind is InputKind.CONSTANT_TENSOR]
-        first = len(self._call.weights) + len(self._call.sizes) + len(self._call.symbols)
-        self._operands |= {it.name: at for at, it in enumerate(constants, first)}
-        return Captured(
-            program,
-            list(session.scopes.numbers),
-            self._operands,
-            [it.example for it in constants],
-            session.captured,
-            writes_found,
-            result,
-            buffers,
+
+    def _grow_dynamic(self, writes: list[Write]) -> None:
+        """What the call itself changes will differ in the next, so it is not compiled as it is."""
+        session, names, extents = self.session, list[str](), set[int]()
+        touched = {id(it.tensor): it for it in session.found.tensors}
+        for write in writes:
+            for key, old, new in write.places:
+                if type(old.value) in (int, float) and old.is_read and old.shown is old.value:
+                    if type(new) is not type(old.value) and not issubclass(type(new), _SYMBOLIC):
+                        continue
+                    if issubclass(type(new), _SYMBOLIC) or new != old.value:
+                        names.append(session.walk.path_in(write.change, key))
+                found = touched.get(id(old.value))
+                if found and type(new) is tensors.TracedTensor and new.dim() == found.tensor.dim():
+                    sizes = (it if type(it) is int else it.node.hint for it in new.shape)
+                    for at, pair in enumerate(zip(found.meta.sizes, sizes, strict=True)):
+                        if pair[0] != pair[1] and id(old.value) not in session.found.stand_ins:
+                            names.append(f"{found.path}.size({at})")
+                            extents.update(pair)
+        # The caller grows others in step, such as a mask. Left fixed, they would fix these too.
+        for found in session.found.tensors if extents else ():
+            meta, path = found.meta, found.path
+            if not found.is_weight:
+                names += [f"{path}.size({at})" for at, it in enumerate(meta.sizes) if it in extents]
+                names += [
+                    f"{path}.stride({d})" for d, it in enumerate(meta.strides) if it in extents
+                ]
+                names += [f"{path}.storage_offset()"] * (meta.offset in extents)
+        if learnt := [name for name in names if self._draft.make_dynamic(name)]:
+            raise Restart(f"the call changes {learnt[0]}")
+
+    def _step_for(self, epilogue: Epilogue, value: Any) -> int | None:
+        session, kind = self.session, type(value)
+        if isinstance(value, Varying):
+            return epilogue.given(value._step)
+        if id(value) in session.found.originals:
+            return epilogue.values([session.found.originals[id(value)]], "")[0]
+        if issubclass(kind, _SYMBOLIC):
+            step = self._from_symbols(epilogue, session.recorder.spell_scalar(value.node.number))
+            return self._output(epilogue, value) if step is None else step
+        if kind is tensors.TracedTensor:
+            return self._output(epilogue, value)
+        if issubclass(kind, torch.Tensor) and not session.walk.knows(value):
+            return epilogue.call(torch.clone, epilogue.constant(value))
+        return None
+
+    def _output(self, epilogue: Epilogue, value: Any) -> int:
+        self._outputs.append(value)
+        return epilogue.tape.read(OUTPUTS, len(self._outputs) - 1)
+
+    def _from_symbols(self, epilogue: Epilogue, size: Any) -> int | None:
+        """Python works out what follows from the inputs' sizes. None if it depends on data."""
+        steps = self.session.found.steps
+        if type(size) is not str:
+            return epilogue.constant(size)
+        if not all(name in steps for name in expressions.symbols_in(size)):
+            return None
+
+        def step_of(operand: Any) -> int:
+            return operand[0] if type(operand) is list else epilogue.constant(operand)
+
+        return step_of(
+            expressions.evaluate(
+                size,
+                lambda name: [epilogue.given(steps[name])],
+                lambda function, *operands: [epilogue.call(function, *map(step_of, operands))],
+            )
         )
+
+    def _write_epilogue(self, epilogue: Epilogue, result: Any, writes: list[Write]) -> int:
+        session = self.session
+        for effect in session.effects.noted:
+            epilogue.call(effect.function, *epilogue.values(effect.arguments, "its output"))
+        (result_step,) = epilogue.values([result], "its result")
+        for write in writes:
+            place = session.walk.path_in(write.change, write.places[0][0] if write.places else None)
+            written = f"{place}, which {session.walk.sources[write.change.writer] or 'it'} writes"
+            epilogue.call(
+                write.put, *epilogue.values((write.target, write.key, write.new), written)
+            )
+        for tensor in session.given_data.values():
+            data = self._output(epilogue, session.found.stand_ins[id(tensor)])
+            epilogue.call(_set_data, *epilogue.values([tensor], ""), data)
+        return result_step
+
+    def _finish(self, epilogue: Epilogue, result_step: int, writes: list[Write]) -> Captured:
+        session, found, walk = self.session, self.session.found, self.session.walk
+        recorder, prologue = session.recorder, session.numbers.prologue
+        for it in found.tensors:
+            it.is_written = bool(
+                recorder.facts(found.first_stand_ins.get(id(it.tensor), it.tensor))[2]
+            )
+        if any(recorder.facts(tensor)[2] for tensor in found.constants):
+            session.cannot_follow("a write to memory that no operator made")
+        by_storage = self._check_autograd()
+        program = session.run(lambda: recorder.finish(self._outputs))
+        self._check_writes(program, by_storage)
+        kept: list[Any] = []
+        guards = walk.footprint.seal(list(prologue.wanted), kept), kept, walk.sources
+        scripts = prologue, epilogue, result_step
+        entry = Entry(self._call, guards, scripts, found.tensors, found.draft_steps)
+        entry.locks, entry.number_uses = session.calls.locks, session.numbers.uses
+        entry.is_exclusive = bool(entry.locks) or any(
+            isinstance(old.shown, Varying) and new is not MISSING
+            for write in writes
+            for _, old, new in write.places
+        )
+        scopes = list(session.scopes.numbers)
+        mark = fingerprint(program, scopes, found.static, (self._call.settings, self._call.flags))
+        return Captured(entry, program, scopes, mark, found.steps, found.static, found.hints)
 
     def _check_autograd(self) -> dict[int, list[int]]:
         """Returns the metadata of the tensors in each storage that has been written."""
         recorder, written = self.session.recorder, collections.defaultdict(list)
         needs_grad = functools.cache(lambda meta: recorder.store.spell_meta(meta)[5])
         for tensor in recorder.tensors():
+            if id(tensor) in self.session.found.stand_ins:
+                continue
             meta, storage, writes = recorder.facts(tensor)
             if writes:
                 written[storage].append(meta)
@@ -195,33 +232,30 @@ class _Capture:
                 )
 
 
-def _clear_memos(codes: dict[int, types.CodeType]) -> None:
-    """Those of the functions that have run hold tensors without data."""
-    memo: Any = type(functools.cache(id))
-    for candidate in gc.get_objects():
-        if type(candidate) is memo and id(getattr(candidate.__wrapped__, "__code__", 0)) in codes:
-            candidate.cache_clear()
-
-
 @collector.paused()
-def capture(call: Call) -> Captured:
-    """Raises `CannotFollow`, `UnknownModules`, or what the model has raised."""
-    running = _Capture(call)
-    recorder, codes = running.session.recorder, running.session.python.codes
-    try:
-        captured = running.run()
-    except BaseException as error:
-        traceback.clear_frames(error.__traceback__)
-        if codes:
-            _clear_memos(codes)
-        raise
-    finally:
-        made = [weakref.ref(it) for it in recorder.tensors() if type(it) is tensors.TracedTensor]
-        running.session.close()
-        del running
-    for release in (lambda: gc.collect(0), lambda: _clear_memos(codes), gc.collect, None):
+def capture(
+    call: Call, labels: list[str], draft: _core.Draft, is_dynamic: bool, fixed: set[str]
+) -> Captured:
+    """Raises `CannotFollow`, `Restart`, or what the model has raised. It changes nothing."""
+    with diversions.only_trace():
+        running = _Capture(call, draft, is_dynamic, fixed)
+        session = running.session
+        try:
+            captured = contextvars.copy_context().run(running.run, labels)
+        except BaseException as error:
+            is_our_doing = isinstance(error, Exception) and session.has_stand_ins()
+            traceback.clear_frames(error.__traceback__)
+            if is_our_doing and not isinstance(error, Restart | NoEvents | RunsOnceEagerly):
+                raise Restart(f"{type(error).__name__}: {error}", "numbers") from None
+            raise
+        finally:
+            traced = session.recorder.tensors()
+            made = [weakref.ref(it) for it in traced if type(it) is tensors.TracedTensor]
+            session.close()
+            del running, session, traced
+    for generation in (0, 2, None):
         if all(reference() is None for reference in made):
             return captured
-        if release is not None:
-            release()
+        if generation is not None:
+            gc.collect(generation)
     raise CannotFollow("refold cannot trace code that keeps a tensor of the call in Python state")

@@ -1,10 +1,11 @@
-"""The course of a compiled call: the compile cache, a compile, or PyTorch's own compiler."""
+"""The course of a compiled call: the compile cache, a trace and a compile, or the fallback."""
 
+import contextlib
 import dataclasses
 import functools
-import gc
 import inspect
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,24 +14,28 @@ from typing import Any
 import torch
 from torch import nn
 
-import refold
 from refold import _core
-from refold._api import stock
-from refold._compile import arguments, facts
-from refold._compile.arguments import Arguments
-from refold._compile.artifact import make_artifact
-from refold._compile.capture import Call, Captured, capture
+from refold._compile.backend import Backend
+from refold._compile.call import Call, why_intercepted
+from refold._compile.capture import Captured, capture
+from refold._compile.entry import Entry, picker
 from refold._compile.inner import ReportingInner
-from refold._compile.model import ModelView
+from refold._compile.lowering import Lowered, lower
 from refold._compile.progress import Progress
 from refold._report import logs, recording
-from refold._torch import moved, private
+from refold._state import diversions
+from refold._state.events import HAS_MONITORING, NoEvents
+from refold._state.layouts import Use
+from refold._torch import private
 from refold._torch.versions import warn_if_untested
-from refold._trace import stacks
+from refold._trace import patches, stacks
 from refold._trace.session import CannotFollow
-from refold._trace.strict import UnknownModules
+from refold._trace.strict import Restart, RunsOnceEagerly
 
-_OUTER_TENSORS = "it reads tensors from outside its modules"
+# Each keeps its guards, and a miss tries them all.
+_MOST_TRACES_WITHOUT_A_COMPILE = 32
+_MOST_RESTARTS = 8
+_BACKEND_MIN_NODES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +78,56 @@ def _parameter_names(function: Any) -> list[str]:
     return list(names[inspect.ismethod(function) :])
 
 
+@functools.cache
+def _warn_of_old_python() -> None:
+    message = (
+        "refold's own tracer needs Python 3.12, so torch.compile is used with refold's backend"
+    )
+    warnings.warn(message, stacklevel=stacks.depth_of_user())
+
+
+def _kind_of(call: Call) -> object:
+    """Calls of one kind are taken to meet the same obstacle."""
+    target = call.arguments[0]
+    module = getattr(target, "__self__", target)
+    plain = (bool, str, type(None))
+    arguments = [it if type(it) in plain else type(it) for it in call.arguments[1:]]
+    return (
+        call.settings,
+        isinstance(module, nn.Module) and module.training,
+        call.keywords,
+        arguments,
+    )
+
+
+def _guard_sizes(draft: _core.Draft, captured: Captured, more: list[str]) -> None:
+    """Hands the cache each condition on sizes that the trace or the compiler has relied on."""
+    own = [text for text, is_assert, *_ in captured.program.store.guards() if not is_assert]
+    for condition in own + more:
+        with contextlib.suppress(_core.Error):
+            if draft.decide(condition):
+                continue
+        _core.log(f"the sizes are fixed, for want of the guard {condition}")
+        for name, hint in captured.hints.items():
+            draft.decide(f"{name} == {hint}")
+        return
+
+
+def _hold_for(conditions: list[str], draft: _core.Draft) -> bool:
+    try:
+        return all(map(draft.holds, conditions))
+    except _core.Error:
+        return False
+
+
 class Compiled:
     def __init__(self, target: Callable[..., Any], options: Options) -> None:
         self._target, self._options = target, options
-        is_module = isinstance(target, nn.Module)
         function = target.forward if isinstance(target, nn.Module) else target
-        root = target if is_module else getattr(target, "__self__", None)
         kind = type(target).__name__
-        self._name = kind if is_module else getattr(target, "__qualname__", kind)
+        self._name = (
+            kind if isinstance(target, nn.Module) else getattr(target, "__qualname__", kind)
+        )
         self._parameters = _parameter_names(function)
         code = getattr(inspect.unwrap(function), "__code__", None)
         self._cache = _core.FunctionCache(
@@ -90,148 +137,169 @@ class Compiled:
             options.dynamic is not False,
             options.job_id,
             _callers,
-            facts.first_difference,
         )
-        self._view = ModelView(self._cache, root if isinstance(root, nn.Module) else None)
+        # The cache only borrows them.
+        self._entries: list[Entry] = []
+        # By a program's digest: its code, and the positions of the inputs that this takes.
+        self._programs: dict[bytes, list[tuple[Lowered, list[int]]]] = {}
+        self._compile_count = 0
+        # It is held for a look at the cache and for a trace, and not for a compile.
         self._lock = threading.RLock()
-        self._is_compiling = False
-        self._lacks_a_name = False
-        # The kinds of call whose trace has failed. A model that changes its own state would
-        # otherwise be traced at every call.
+        self._is_compiling = self._is_full = self._has_been_called = False
         self._refused: list[object] = []
         self._warned: set[str] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
+            if not torch.compiler.is_dynamo_compiling() and (session := patches.thread.session):
+                with session.watch.paused():
+                    session.walk.footprint.add_root(self._name, self._target, Use.ANY)
             return self._target(*args, **kwargs)
-        if self._lacks_a_name:
-            return self._run_in_pytorch(*args, **kwargs)
-        with self._lock:
-            run, operands = moved.or_else(
-                lambda: self._choose(args, kwargs),
-                None if self._options.fullgraph else self._leave_to_pytorch,
-                stock.COMPILES,
-            )
-        return run(*args, **kwargs) if operands is None else run(operands)
-
-    def _choose(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, tuple | None]:
-        """An artifact and its operands, or what takes the call as it is."""
-        view = self._view
-        if self._is_compiling:
-            return self._target, None
-        if reason := arguments.why_intercepted():
+        stance = private.stance()
+        if stance == "force_eager":
+            return self._target(*args, **kwargs)
+        if reason := why_intercepted():
             self._give_up(f"refold cannot compile {reason}", "it runs uncompiled")
-            return self._target, None
-        given = Arguments(self._parameters, args, kwargs, self._options.dynamic is True)
-        if given.obstacle:
-            return self._fall_back(f"refold cannot trace {given.obstacle}"), None
-        is_refused = bool(self._refused) and (
-            self._kind_of(given) in self._refused
-            or len(self._refused) >= self._options.recompile_limit
-        )
-        if is_refused and not len(self._cache):
-            return self._run_in_pytorch, None
-        weights = view.refresh()
-        if view.is_lazy:
-            return self._target, None
-        if view.obstacle:
-            return self._fall_back(f"refold cannot trace {view.obstacle}"), None
-        settings, known = arguments.settings(), self._facts(given)
-        if artifact := self._cache.find(settings, given.rows, known, None):
-            return artifact, (weights, given.values, view.modules)
-        if is_refused:
-            return self._run_in_pytorch, None
-        del weights
-        return self._compile(settings, given)
+            return self._target(*args, **kwargs)
+        call = Call(self._target, args, kwargs)
+        with self._lock:
+            artifact = self._cache.find(call.settings, call)
+            if artifact and call.entry.is_exclusive:
+                with contextlib.ExitStack() as held:
+                    locks = call.entry.locks
+                    for lock in locks:
+                        held.enter_context(lock)
+                    artifact = self._cache.find(call.settings, call) if locks else artifact
+                    if artifact:
+                        return artifact(call)
+        if artifact:
+            return artifact(call)
+        return self._after_miss(call, stance)(*args, **kwargs)
 
-    def _leave_to_pytorch(self) -> tuple[Any, None]:
-        self._lacks_a_name = True
-        return self._run_in_pytorch, None
-
-    def _facts(self, given: Arguments) -> tuple:
-        return given.facts(self._view.weight_names), self._view.facts, arguments.setting_facts()
-
-    def _kind_of(self, given: Arguments) -> object:
-        modes = [module.training for _, module in self._view.roots[:1]]
-        return torch.is_grad_enabled(), modes, given.facts({})
-
-    def _compile(self, settings: tuple, given: Arguments) -> tuple[Any, tuple | None]:
+    def _after_miss(self, call: Call, stance: str) -> Callable[..., Any]:
+        """What is to take the call."""
+        is_first, self._has_been_called = not self._has_been_called, True
+        if stance == "eager_on_recompile" or (is_first and stance.endswith("eager_then_compile")):
+            return self._target
+        if not HAS_MONITORING:
+            _warn_of_old_python()
+            return self._run_in_pytorch
+        if _kind_of(call) in self._refused or len(self._refused) > self._options.recompile_limit:
+            return self._run_in_pytorch
         logs.connect()
         warn_if_untested()
+        with private.compile_lock:
+            if self._is_compiling or self._is_full or diversions.is_tracing():
+                return self._target
+            with self._lock:
+                artifact = self._cache.find(call.settings, call)
+            self._is_compiling = True
+            try:
+                if artifact is None:
+                    return self._make_entry(call, stance)
+            finally:
+                self._is_compiling = False
+        return self
+
+    def _make_entry(self, call: Call, stance: str) -> Callable[..., Any]:
         progress = Progress(self._name)
-        attempt = functools.partial(self._attempt, given, progress, [])
-        self._is_compiling = True
         try:
-            with private.compile_lock, recording.graph(self._name), progress.shown():
-                try:
-                    artifact = self._cache.find(settings, given.rows, self._facts(given), attempt)
-                except CannotFollow as reason:
-                    run = self._fall_back(str(reason))
-                    self._refused.append(self._kind_of(given))
-                    return run, None
+            with progress.shown():
+                artifact = self._trace_and_compile(call, stance, progress)
+        except CannotFollow as reason:
+            run = self._fall_back(str(reason))
+            self._refused.append(_kind_of(call))
+            return run
         except _TraceRaisedError as raised:
-            return functools.partial(self._blame, self._kind_of(given), str(raised)), None
-        finally:
-            self._is_compiling = False
+            return functools.partial(self._blame, _kind_of(call), str(raised))
+        except (NoEvents, RunsOnceEagerly) as reason:
+            _core.log(f"{self._name} runs uncompiled this time: {reason}")
+            return self._target
+        self._is_full = artifact is None
         if artifact is None:
-            return self._target, None
-        return artifact, (self._view.refresh(), given.values, self._view.modules)
+            return self._target
+        # Others may have changed the state while this call was compiling.
+        with self._lock:
+            holds = self._cache.find(call.settings, call)
+        return self if holds else self._target
 
-    def _attempt(
-        self, given: Arguments, progress: Progress, restarts: list[str], request: Any
-    ) -> Any:
-        """Returns `(artifact, facts)`, or the reason to start again."""
-        view, options = self._view, self._options
-        weights = view.refresh()
-        if view.obstacle or view.is_lazy:
-            raise CannotFollow(f"refold cannot trace {view.obstacle or 'a lazy module'}")
-        if not restarts and (reason := self._cache.why_missed()):
-            recording.note_recompile(reason)
-        known = self._facts(given)
-        call = Call(self._target, view, weights, given, request.arguments(), request.symbols())
-        try:
-            with progress.phase("trace"):
-                captured = self._capture(call)
-        except UnknownModules as unknown:
-            for module, name in unknown.args:
-                view.add_root(module, name)
-            restarts.append(f"it runs {unknown.args[0][1]}, a module from outside")
-        else:
-            # What a second trace finds again is no outer tensor, but was made by the call.
-            if captured.writes_found and _OUTER_TENSORS in restarts:
-                raise CannotFollow("refold cannot trace a write to memory that no operator made")
-            if not captured.found or _OUTER_TENSORS in restarts:
-                inner = ReportingInner(options.inner, options.for_inner(), progress)
-                made = make_artifact(
-                    self._name, request, call, captured, inner, options.repeats_only, progress
-                )
-                view.keep_facts()
-                return made, known
-            view.capture(captured.found)
-            restarts.append(_OUTER_TENSORS)
-            del captured
-            # Those that the call has made must be gone before the next trace counts its operands.
-            gc.collect()
-        view.refresh()
-        return restarts[-1]
-
-    def _capture(self, call: Call) -> Captured:
-        try:
-            captured = capture(call)
-        except UnknownModules:
-            raise
-        except Exception as error:
-            if not call.symbols:
-                if isinstance(error, CannotFollow) or self._options.fullgraph:
+    def _trace(self, call: Call) -> tuple[_core.Draft, Captured]:
+        count = len(call.arguments) - len(call.keywords) - 1
+        names = self._parameters + [f"args[{at}]" for at in range(len(self._parameters), count)]
+        labels, fixed = ["", *names[:count], *call.keywords], set[str]()
+        for _ in range(_MOST_RESTARTS):
+            with self._lock:
+                draft = self._cache.draft(call.settings, call, private.storage_id)
+                try:
+                    return draft, capture(call, labels, draft, self._options.dynamic is True, fixed)
+                except Restart as restart:
+                    _core.log(f"tracing {self._name} again: {restart}")
+                    reason = str(restart)
+                    fixed.add(restart.fixes)
+                except (CannotFollow, NoEvents, RunsOnceEagerly):
                     raise
-                raise _TraceRaisedError(f"{type(error).__name__}: {error}") from error
-            _core.log(f"tracing again with fixed sizes, after {type(error).__name__}: {error}")
-            call.symbols = []
-            return self._capture(call)
+                except Exception as error:
+                    if self._options.fullgraph:
+                        raise
+                    raise _TraceRaisedError(f"{type(error).__name__}: {error}") from error
+        raise CannotFollow(f"refold cannot trace a call in which {reason}")
+
+    def _trace_and_compile(self, call: Call, stance: str, progress: Progress) -> Any:
+        start = time.perf_counter()
+        progress.step = "tracing"
+        draft, captured = self._trace(call)
+        seconds, entry, mark = time.perf_counter() - start, captured.entry, captured.fingerprint
+
+        def use(lowered: Lowered, positions: list[int]) -> None:
+            _guard_sizes(draft, captured, lowered.conditions)
+            entry.compiled = lowered.run
+            entry.operands = picker(captured.steps[mark.inputs[at]] for at in positions)
+            self._entries.append(entry)
+
+        def compile_it() -> None:
+            with recording.graph(self._name):
+                lowered = self._compile(draft, captured, seconds, progress)
+            positions = {name: at for at, name in enumerate(mark.inputs)}
+            made = lowered, [positions[name] for name in lowered.inputs]
+            self._programs.setdefault(mark.digest, []).append(made)
+            self._compile_count += 1
+            use(*made)
+
+        for made in self._programs.get(mark.digest, ()):
+            if _hold_for(made[0].conditions, draft):
+                if len(self._entries) - self._compile_count >= _MOST_TRACES_WITHOUT_A_COMPILE:
+                    raise CannotFollow(
+                        f"refold cannot trace a state that keeps changing: {draft.why_missed()}"
+                    )
+                return self._cache.finish(draft, entry, functools.partial(use, *made), True)
+        if stance == "fail_on_recompile":
+            raise RuntimeError(
+                f"{self._name} would be compiled under the stance 'fail_on_recompile'. "
+                + (draft.why_missed() or "It is its first call")
+            )
+        return self._cache.finish(draft, entry, compile_it, False)
+
+    def _compile(
+        self, draft: _core.Draft, captured: Captured, seconds: float, progress: Progress
+    ) -> Lowered:
+        options = self._options
+        if reason := draft.why_missed():
+            recording.note_recompile(reason)
+        recording.note_phase("tracing", seconds)
+        _core.set_seconds_metric("trace_time_s", seconds)
         counts = captured.program.store.cache_counts()
         for name, count in zip(("hits", "misses", "bypasses"), counts, strict=True):
             _core.increment_metric(f"dispatch_cache_{name}", count)
-        return captured
+        return lower(
+            self._name,
+            captured.program,
+            captured.scopes,
+            captured.static,
+            list(captured.hints),
+            ReportingInner(options.inner, options.for_inner(), progress),
+            options.repeats_only,
+            progress,
+        )
 
     def _blame(self, kind: object, error: str, /, *args: Any, **kwargs: Any) -> Any:
         """If the fault is the model's, the user gets the error that it raises on real tensors."""
@@ -256,7 +324,7 @@ class Compiled:
 
     @functools.cached_property
     def _in_pytorch(self) -> Callable[..., Any]:
-        backend = refold.backend(self._options.inner, split=True)
+        backend = Backend(self._options.inner, _BACKEND_MIN_NODES, (), split=True)
         return torch.compile(
             self._target,
             backend=backend,

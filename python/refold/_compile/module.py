@@ -42,6 +42,7 @@ def _twin(model: nn.Module, options: Options) -> nn.Module:
     names and methods, and a method that calls `self(...)` runs compiled code."""
     base: Any = type(model)
     whole = Compiled(model, options)
+    # Of the class, since a library may put a wrapper that calls this in the shared `__dict__`.
     without_hooks = functools.lru_cache(1)(lambda forward: Compiled(forward, options))
 
     def routed(name: str, compiled: Callable[[], Compiled]) -> Callable[..., Any]:
@@ -63,7 +64,7 @@ def _twin(model: nn.Module, options: Options) -> nn.Module:
         "__init__": functools.wraps(base.__init__)(initialise),
         "__copy__": lambda _: _twin(copy.copy(model), options),
         "__call__": routed("__call__", lambda: whole),
-        "forward": routed("forward", lambda: without_hooks(model.forward)),
+        "forward": routed("forward", lambda: without_hooks(base.forward.__get__(model))),
         "__reduce_ex__": lambda _, _protocol: (_twin, (model, options)),
         "__deepcopy__": lambda _, memo: _twin(copy.deepcopy(model, memo), options),
         "__module__": base.__module__,

@@ -152,6 +152,12 @@ def phase(name: str) -> Iterator[None]:
         phases[name] += time.perf_counter() - sum(phases.values()) - start
 
 
+def note_phase(name: str, seconds: float) -> None:
+    """For one that had ended before it was known that there would be a graph."""
+    if _thread.graph is not None:
+        _thread.graph.phases[name] = _thread.graph.phases.get(name, 0.0) + seconds
+
+
 def add_part(part: Part) -> Part:
     if _thread.graph is not None:
         _thread.graph.parts.append(part)

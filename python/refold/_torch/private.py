@@ -6,12 +6,15 @@ before their first use, and tests/python/test_private.py checks what each name d
 """
 
 import contextlib
+import os
 import pkgutil
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
+from torch.fx.experimental.sym_node import SymNode
 
 from refold._core import TraceError
 
@@ -142,7 +145,6 @@ NAMES = {
     "any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
     "predispatch": "torch._functorch.predispatch",
     "is_batched": "torch._C:_functorch.is_batchedtensor",
-    "higher_order_utils": "torch._higher_order_ops.utils",
     "wrap_with_autocast": "torch._higher_order_ops.wrap:wrap_with_autocast",
     "wrap_with_set_grad_enabled": "torch._higher_order_ops.wrap:wrap_with_set_grad_enabled",
     # Fake tensors and symbols.
@@ -187,6 +189,11 @@ NAMES = {
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
     "is_function_mode_on": "torch._C:_is_torch_function_mode_enabled",
     "is_jit_tracing": "torch._C:_is_tracing",
+    "FunctionBase": "torch._C:_FunctionBase",
+    "call_module": "torch.nn:Module._wrapped_call_impl",
+    "compile_control_flow": "torch._higher_order_ops.utils:_hop_compile_and_call",
+    "infer_lazy_parameters": "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
+    "eval_frame": "torch._dynamo.eval_frame",
     "find_and_load": "importlib._bootstrap:_find_and_load",
 }
 
@@ -440,10 +447,20 @@ def unsaved_buffers(module: Any) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def global_hooks() -> dict[str, dict]:
-    """The tables of the hooks that every module runs."""
-    names = vars(torch.nn.modules.module)
-    return {k: v for k, v in names.items() if k.startswith("_global_") and isinstance(v, dict)}
+def stance() -> str:
+    """That of `torch.compiler.set_stance`. Where Dynamo is switched off, it is `force_eager`."""
+    is_off = os.environ.get("TORCHDYNAMO_DISABLE") == "1" or _named("dynamo_config").disable
+    return "force_eager" if is_off else _named("eval_frame")._stance.stance
+
+
+def _named(name: str) -> Any:
+    return globals().get(name) or __getattr__(name)
+
+
+def constant_node(value: int | float) -> Any:
+    """What a `SymInt` or a `SymFloat` of a plain value holds."""
+    number = sympy.Integer(value) if type(value) is int else sympy.Float(value)
+    return SymNode(number, None, type(value), value, constant=value)
 
 
 def version(tensor: Any) -> int:
@@ -468,3 +485,8 @@ def insert_node(graph: Any, node: Any) -> None:
 
 def unique_name(graph: Any, wanted: str) -> str:
     return graph._graph_namespace.create_name(wanted, None)
+
+
+def tables_of(module: Any) -> list[dict[str, Any]]:
+    own = vars(module)
+    return [own.get(name, {}) for name in ("_parameters", "_buffers", "_modules")]

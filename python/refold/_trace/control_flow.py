@@ -46,8 +46,10 @@ class ControlFlow:
 
     def _body(self, function: Callable[..., Any], results: _Results) -> Callable[..., list[Any]]:
         def body(inputs: list[Any]) -> list[Any]:
-            scope = self._session.scopes.current
+            scope, effects = self._session.scopes.current, self._session.effect_count()
             carried = results.flatten(function(*inputs))
+            if self._session.effect_count() != effects:
+                self._session.cannot_follow("an assignment in a branch, loop or marked region")
             if carried is None or self._session.scopes.current != scope:
                 self._session.cannot_follow("bodies that differ in their results or in grad mode")
             return carried

@@ -53,7 +53,7 @@ def _is_unknown(item: Any) -> bool:
     kind = type(item)
     if kind is slice:
         return _is_unknown(item.start) or _is_unknown(item.stop) or _is_unknown(item.step)
-    return kind is torch.SymInt or (
+    return issubclass(kind, torch.SymInt) or (
         item is not None and kind is not int and _is_number_tensor(item)
     )
 

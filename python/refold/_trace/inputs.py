@@ -1,5 +1,6 @@
 """The inputs of the program: weights, buffers, constants and the leaves of the arguments."""
 
+import functools
 import inspect
 import re
 from dataclasses import dataclass
@@ -108,8 +109,17 @@ class Inputs:
                     if kind is InputKind.BUFFER:
                         added.is_persistent = name not in private.unsaved_buffers(module)
 
+    @functools.cached_property
+    def _attribute_names(self) -> dict[int, str]:
+        return {
+            id(value): f"{path}.{name}" if path else name
+            for path, module in reversed(self._session.named_modules)
+            for name, value in vars(module).items()
+            if isinstance(value, torch.Tensor)
+        }
+
     def add_constant(self, tensor: torch.Tensor, is_literal: bool) -> str:
-        target = self._session.state.held.tensors.get(id(tensor), (None, ""))[1]
+        target = "" if is_literal else self._attribute_names.get(id(tensor), "")
         if not target:
             stem = f"lifted_tensor_{self._literal_count}"
             self._literal_count += 1

@@ -1,169 +1,104 @@
-"""What a trace must intercept outside PyTorch's modes, which are local to a thread.
-
-Each patch acts only in a thread that is tracing, and is gone when the last trace ends.
-"""
+"""What a trace must intercept outside PyTorch's modes, which are local to a thread."""
 
 import builtins
 import contextlib
 import functools
+import inspect
 import math
 import sys
 import threading
-import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from refold._state import code_levels
+from refold._state.diversions import diverted, hooked
 from refold._torch import private
-from refold._trace import stacks
-from refold._trace.tensors import TracedTensor
 
-MISSING: Any = object()
-_SIZES = (torch.SymInt, torch.SymFloat)
-_TRACED = frozenset((*_SIZES, TracedTensor))
+if TYPE_CHECKING:
+    from refold._trace.session import Session
 
 
 class _Thread(threading.local):
-    session: Any = None
-
-    def answer(self, question: str) -> bool:
-        """To `is_compiling` or `is_exporting`. PyTorch's own code must act as in an export."""
-        if _USUAL_ANSWERS[question]():
-            return True
-        if self.session is None:
-            return False
-        is_for_user = stacks.is_users(sys._getframe(2).f_code)
-        return question == "is_compiling" or self.session.is_export or not is_for_user
+    session: "Session | None" = None
 
 
 thread = _Thread()
-_lock = threading.RLock()
-# For each patched attribute: its owner's own value before, and how many traces need the patch.
-_installed: dict[tuple[int, str], list[Any]] = {}
 
 
-@contextlib.contextmanager
-def patched(owner: Any, name: str, replace: Callable[[Any], Any]) -> Iterator[None]:
-    """Sets `owner.name` to `replace(old value)`, once however many threads ask."""
-    key = id(owner), name
-    with _lock:
-        if key not in _installed:
-            old = getattr(owner, name) if name == "__code__" else vars(owner).get(name, MISSING)
-            setattr(owner, name, replace(old))
-            _installed[key] = [old, 0]
-        _installed[key][1] += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _installed[key][1] -= 1
-            if _installed[key][1] == 0:
-                old = _installed.pop(key)[0]
-                delattr(owner, name) if old is MISSING else setattr(owner, name, old)
+def _answer(session: "Session", original: Callable[[], bool]) -> bool:
+    """To `is_compiling` or `is_exporting`. PyTorch's own code must act as in an export."""
+    is_for_user = code_levels.is_users_file(sys._getframe(2).f_code.co_filename)
+    return original.__name__ == "is_compiling" or session.is_export or not is_for_user
 
 
-def _routed(method: str) -> Callable[[Any], Any]:
-    """In a tracing thread, calls `session.method(original, ...)` in the original's place."""
-
-    def replace(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def route(*args: Any, **kwargs: Any) -> Any:
-            if (session := thread.session) is None:
-                return original(*args, **kwargs)
-            return getattr(session, method)(original, *args, **kwargs)
-
-        return route
-
-    return replace
-
-
-def _call_module(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if (session := thread.session) is None:
-            return original(module, *args, **kwargs)
-        session.enter_module(module)
-        try:
-            return original(module, *args, **kwargs)
-        finally:
-            session.modules.leave()
-
-    return call
+def _of_two(session: "Session", is_max: bool, kept: Any, other: Any) -> Any:
+    """Python keeps the first unless the second beats it, which a tie or a NaN does not."""
+    pair = kept, other
+    if all(issubclass(type(it), torch.SymInt) or type(it) is int for it in pair):
+        return (torch.sym_max if is_max else torch.sym_min)(kept, other)
+    beats = other > kept if is_max else other < kept
+    tensors = [it for it in pair if isinstance(it, torch.Tensor)]
+    if len(tensors) == 2 and (kept.dtype, kept.shape) == (other.dtype, other.shape):
+        # The one that loses would get a gradient of zero, where it gets none.
+        is_exact = kept.numel() == 1 and not (kept.requires_grad or other.requires_grad)
+    else:
+        is_exact = False
+    if is_exact or (tensors and session.is_export):
+        return torch.where(beats, other, kept)
+    if session.is_export and any(isinstance(it, torch.SymFloat) for it in pair):
+        return (torch.sym_max if is_max else torch.sym_min)(kept, other)
+    return other if beats else kept
 
 
-def _extremum(
-    of_tensors: Callable[..., Any], of_sizes: Callable[..., Any], bound: str
-) -> Callable[[Any], Any]:
-    """`min` or `max` that asks no question of a symbolic size or a tensor, as in `torch.export`."""
-
-    def replace(original: Callable[..., Any]) -> Callable[..., Any]:
-        def of_two(a: Any, b: Any) -> Any:
-            if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-                return of_tensors(a, b)
-            tensor, other = (a, b) if isinstance(a, torch.Tensor) else (b, a)
-            if isinstance(tensor, torch.Tensor):
-                is_number = isinstance(other, int | float)
-                return torch.clamp(tensor, **{bound: other}) if is_number else original(a, b)
-            is_size = isinstance(a, _SIZES) or isinstance(b, _SIZES)
-            return of_sizes(a, b) if is_size else original(a, b)
-
-        def extremum(*args: Any, **kwargs: Any) -> Any:
-            if thread.session is None or kwargs or not args:
-                return original(*args, **kwargs)
-            items = args if len(args) > 1 else list(args[0])
-            if _TRACED.isdisjoint(map(type, items)):
-                return original(items)
-            return functools.reduce(of_two, items)
-
-        return extremum
-
-    return replace
+def _extremum(session: "Session", is_max: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """`min` or `max` that asks no question of a symbolic size or a tensor."""
+    is_listed = len(args) == 1 and type(args[0]) in (list, tuple, torch.Size)
+    items = args[0] if is_listed else args
+    traced = (torch.Tensor, torch.SymInt, torch.SymFloat)
+    if kwargs or len(items) < 2 or not any(issubclass(type(it), traced) for it in items):
+        return NotImplemented
+    if any(session.is_varying(it) for it in items) and not any(map(session.is_size, items)):
+        return session.numbers.apply(max if is_max else min, *items)
+    return functools.reduce(functools.partial(_of_two, session, is_max), items)
 
 
-def _power(original: Callable[..., Any]) -> Callable[..., Any]:
+def _power(session: "Session", x: Any, y: Any) -> Any:
     """As in `torch.export`. For a compile, the result must be a float, as the original's is."""
-
-    def power(x: Any, y: Any) -> Any:
-        is_exported = thread.session is not None and thread.session.is_export
-        is_traced = type(x) in _TRACED or type(y) in _TRACED
-        return x**y if is_exported and is_traced else original(x, y)
-
-    return power
-
-
-# These two run with the globals of `torch.compiler`. Its flags may be the whole process's, and
-# the functions are imported by name all over, so it is their code that is replaced.
-_QUESTIONS = (torch.compiler.is_compiling, torch.compiler.is_exporting)
-_USUAL_ANSWERS = {f.__name__: types.FunctionType(f.__code__, f.__globals__) for f in _QUESTIONS}
-_ANSWER_CODE = {
-    f: eval(compile(f"lambda: _refold_thread.answer({f.__name__!r})", __file__, "eval")).__code__
-    for f in _QUESTIONS
-}
-vars(torch.compiler)["_refold_thread"] = thread
-
-_GLOBAL_STATE = ("manual_seed", "seed", "set_rng_state")
-_PATCHES: list[tuple[Any, str, Callable[[Any], Any]]] = [
-    (torch.nn.Module, "__call__", _call_module),
-    (private.higher_order_utils, "_hop_compile_and_call", _routed("call_control_flow")),
-    (builtins, "min", _extremum(torch.minimum, torch.sym_min, "max")),
-    (builtins, "max", _extremum(torch.maximum, torch.sym_max, "min")),
-    (math, "pow", _power),
-    *((o, n, _routed("change_global")) for o in (torch, torch.random) for n in _GLOBAL_STATE),
-    (torch, "set_default_dtype", _routed("change_global")),
-    *((f, "__code__", functools.partial(lambda new, _: new, c)) for f, c in _ANSWER_CODE.items()),
-]
+    is_traced = any(isinstance(it, torch.Tensor | torch.SymInt | torch.SymFloat) for it in (x, y))
+    return x**y if session.is_export and is_traced else session.numbers.apply(math.pow, x, y)
 
 
 @contextlib.contextmanager
-def intercepting(session: Any) -> Iterator[None]:
+def intercepting(session: "Session") -> Iterator[None]:
     """Sends this thread's calls to `session`."""
-    outer = thread.session
+    seeders = (torch.random.manual_seed, torch.random.seed, torch.random.set_rng_state)
+    questions = (torch.compiler.is_compiling, torch.compiler.is_exporting)
+    handlers: dict[Any, Callable[..., Any]] = {
+        private.call_module: session.call_module,
+        private.compile_control_flow: session.call_control_flow,
+        **dict.fromkeys((*seeders, torch.set_default_dtype), session.change_global),
+        **dict.fromkeys(questions, functools.partial(_answer, session)),
+    }
+    hooks = [
+        (builtins, "min", functools.partial(_extremum, session, False)),
+        (builtins, "max", functools.partial(_extremum, session, True)),
+        (math, "pow", functools.partial(_power, session)),
+        *(
+            (math, name, functools.partial(session.numbers.apply, getattr(math, name)))
+            for name in ("sqrt", "exp", "log", "cos", "sin")
+        ),
+    ]
     with contextlib.ExitStack() as stack:
-        for owner, name, replace in _PATCHES:
-            stack.enter_context(patched(owner, name, replace))
+        for function, handler in handlers.items():
+            stack.enter_context(
+                diverted(inspect.unwrap(function), handler, lambda: thread.session is session)
+            )
+        for hook in hooks:
+            stack.enter_context(hooked(*hook))
         thread.session = session
         try:
             yield
         finally:
-            thread.session = outer
+            thread.session = None

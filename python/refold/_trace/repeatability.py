@@ -4,23 +4,28 @@ The module is traced twice in a row, on different inputs, and each value is numb
 computed. A cache that is filled once passes. A counter, or a tensor kept from the last call, fails.
 """
 
-import os
+import _random
+import contextlib
+import math
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from refold import _core
+from refold._state import diversions
+from refold._state.layouts import Use
+from refold._state.natives import Kind
+from refold._state.writes import Write
 from refold._torch import private
 from refold._trace import stacks
-from refold._trace.containers import is_same
-from refold._trace.module_state import MISSING, ModuleState, modules_in
-from refold._trace.outer_state import OuterVariables, PythonGenerators, is_only_thread
+from refold._trace.exporting import ExportSession
 from refold._trace.session import Session, state_error
+from refold._trace.varying import Varying
 
-_GENERATOR = "the state of Python's or NumPy's random generator"
+_SOURCES = {Kind.DRAW: "the state of Python's or NumPy's random generator", Kind.CLOCK: "the clock"}
+_EXTREMES = (0.0, math.nextafter(1, 0))
 
 
 class _Numbering:
@@ -105,73 +110,101 @@ def _second_call_differs(
     return first != second
 
 
-def _blame(state: ModuleState, variables: list[str], drew: bool) -> tuple[str, str]:
-    changed = [a for a in state.assignments.values() if not is_same(a.value, a.before)]
-    read = [a for a in changed if a.readers] or changed
-    names = [a.name for a in read] + state.changed_in_place() + variables
-    names += [_GENERATOR] if drew else []
-    return " or ".join(dict.fromkeys(names)), read[0].source if read else ""
+def _is_constant(value: Any) -> bool:
+    return value is None or type(value) in (bool, int, float, str)
 
 
-def check(
-    module: nn.Module,
-    args: tuple,
-    kwargs: dict,
-    dynamic_shapes: Any,
-    call: Callable[..., tuple[list[Any], Any]],
-) -> None:
-    """Raises if the module's second call would not be its first one again."""
-    session = Session(modules_in(module), follows_identity=False)
-    state, generators = session.state, PythonGenerators()
-    variables = OuterVariables(state)
-    try:
-        session.inputs.add_weights(state.modules)
-        first_inputs = session.inputs.add_arguments(module, args, kwargs, dynamic_shapes)
-        second_inputs, twins = session.inputs.again(*first_inputs)
-        with state.guarded():
-            first, structure = call(session, module, *first_inputs)
-            split = session.recorder.restart()
-            after_one = {key: a.value for key, a in state.assignments.items()}
-            numbers_after_one = state.held.changed_numbers() | variables.numbers()
-            for assignment in state.assignments.values():
-                assignment.readers.clear()
-            second, second_structure = call(session, module, *second_inputs)
-            numbers = state.held.changed_numbers() | variables.numbers()
-            has_drawn = generators.have_advanced()
-            name, source = _blame(state, variables.changed(), has_drawn)
-            source = source or _first_line(module)
-        traced = [[x for x in leaves if not _is_constant(x)] for leaves in (first, second)]
+class _TwoCalls:
+    """The module, called twice in one trace. `random.random` gives its least and its greatest."""
+
+    def __init__(self, session: ExportSession, *inputs: Any) -> None:
+        self._session, self._measured = session, set[int]()
+        self.writes: list[list[Write]] = []
+        session.calls.handlers[id(len)] = lambda _frame, _len, it: self._measured.add(id(it))
+        session.inputs.add_weights(session.named_modules)
+        first = session.inputs.add_arguments(*inputs)
+        second, self.twins = session.inputs.again(*first)
+        with diversions.hooked(_random.Random, "random", lambda _: _EXTREMES[len(self.writes)]):
+            session.call(self._call_twice, (first, second), {})
+
+    def _call_twice(self, first: tuple, second: tuple) -> None:
+        session, self.results = self._session, []
+        for arguments in (first, second):
+            self.split = session.recorder.restart()
+            *result, writes = session.call_module_once(*arguments)
+            self.results.append(result)
+            self.writes.append(writes)
+        self.places = [
+            {
+                session.name_of(it, key): (it, key, old, new)
+                for it in writes
+                for key, old, new in it.places
+            }
+            for writes in self.writes
+        ]
+
+    def differ(self) -> bool:
+        session, (first, second) = self._session, self.results
+        traced = [[x for x in leaves if not _is_constant(x)] for leaves, _ in self.results]
         program = session.run(lambda: session.recorder.finish(traced[0] + traced[1]))
-    finally:
-        session.close()
-        generators.restore()
-    constants = [[x if _is_constant(x) else MISSING for x in leaves] for leaves in (first, second)]
-    is_alike = structure == second_structure and is_same(*constants)
-    if not is_alike or _second_call_differs(program, session, split, twins, len(traced[0])):
-        raise state_error(name, source, "is changed")
-    # A number that keeps changing may come to matter in a later call, unless nothing else reads it.
-    for key, assignment in state.assignments.items():
-        is_moving = _is_constant(assignment.value) and not is_same(
-            assignment.value, after_one.get(key)
+        constants = [[repr(x) for x in leaves if _is_constant(x)] for leaves, _ in self.results]
+        return (
+            first[1] != second[1]
+            or constants[0] != constants[1]
+            or _second_call_differs(program, session, self.split, self.twins, len(traced[0]))
         )
-        if is_moving and assignment.readers - assignment.writers:
-            raise state_error(assignment.name, assignment.source, "is changed in each call")
-    # Who reads these cannot be seen, and another thread may be the one that has changed them.
-    unsure = [key[0] for key, n in numbers.items() if not is_same(n, numbers_after_one.get(key, n))]
-    if is_only_thread() and (unsure or (has_drawn and module.training)):
-        raise state_error(min(unsure, default=_GENERATOR), source, "is changed in each call")
-    if unsure or has_drawn:
+
+    def blame(self) -> tuple[str, str]:
+        changed = self.places[1]
+        read = [name for name, (_, _, old, _) in changed.items() if old.is_read] or list(changed)
+        read += [(_SOURCES[kind], line) for kind, line in self._session.impure.items()]
+        names = list(dict.fromkeys(name for name, _ in read))
+        return " or ".join(names[:3]), read[0][1] if read else ""
+
+    def moving_numbers(self) -> dict[str, str]:
+        """Those that both calls have changed, with their lines. A later call may branch on one."""
+        before = {name: new for (name, _), (*_, new) in self.places[0].items()}
+        lengths = {id(it.target): len(it.change.after) for it in self.writes[0]}
+        moving = {}
+        for (name, line), (write, key, old, new) in self.places[1].items():
+            grows = len(write.change.after) > lengths.get(id(write.target), math.inf)
+            if grows and id(write.target) in self._measured:
+                raise state_error(name, line, "is added in each call")
+            if type(new) in (int, float) and name in before and repr(before[name]) != repr(new):
+                is_read = type(key) is str and self._session.walk.footprint.use_of(key) > Use.WRITE
+                if is_read and type(old.value) not in (int, float):
+                    raise state_error(name, line, "is changed in each call")
+                moving[name] = line
+        return moving
+
+
+def _require_unused(moving: dict[str, str], module: nn.Module, *inputs: Any) -> None:
+    """It traces with a stand-in for each number, to see if anything needs its value."""
+    with contextlib.closing(ExportSession(module, follows_identity=False)) as session:
+
+        def refuse(number: Varying) -> None:
+            session.refuse_state(number._path, moving[number._path], "is changed in each call")
+
+        numbers = session.numbers
+        numbers.on_fixed, numbers.text_of = refuse, lambda *_: "..."
+        session.walk.stand_in = lambda path, *at: numbers.new(path, *at) if path in moving else None
+        _TwoCalls(session, module, *inputs)
+
+
+def check(module: nn.Module, args: tuple, kwargs: dict, dynamic_shapes: Any) -> None:
+    """Raises if a later call of the module might not be its first one again."""
+    with contextlib.closing(ExportSession(module, follows_identity=False)) as session:
+        calls = _TwoCalls(session, module, args, kwargs, dynamic_shapes)
+        if calls.differ():
+            raise state_error(*calls.blame(), "is changed")
+        moving, drawn_at = calls.moving_numbers(), session.impure.get(Kind.DRAW)
+    if moving:
+        _require_unused(moving, module, args, kwargs, dynamic_shapes)
+    if drawn_at is not None and module.training:
+        raise state_error(_SOURCES[Kind.DRAW], drawn_at, "is changed in each call")
+    if drawn_at is not None:
         warnings.warn(
-            f"refold saw {min(unsure, default=_GENERATOR)} change in each call of the module. If a "
-            "branch depends on that, the program keeps the side that was traced",
+            f"refold saw {_SOURCES[Kind.DRAW]} change in each call of the module, at {drawn_at}. "
+            "Neither the least draw nor the greatest has changed the program",
             stacklevel=stacks.depth_of_user(),
         )
-
-
-def _is_constant(value: Any) -> bool:
-    return value is None or isinstance(value, int | float | str)
-
-
-def _first_line(module: nn.Module) -> str:
-    code = getattr(module.forward, "__code__", None)
-    return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno} or below" if code else ""

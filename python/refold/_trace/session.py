@@ -8,6 +8,10 @@ from typing import Any, NoReturn
 import torch
 
 from refold import _core
+from refold._state.calls import Calls
+from refold._state.natives import Kind
+from refold._state.walk import Walk
+from refold._state.watch import Watch
 from refold._torch import private
 from refold._trace import (
     expressions,
@@ -23,8 +27,8 @@ from refold._trace.constants import Constants
 from refold._trace.control_flow import ControlFlow
 from refold._trace.inputs import Inputs
 from refold._trace.kernels import FakeKernels
-from refold._trace.module_state import ModuleState
 from refold._trace.scopes import Scopes, current_settings
+from refold._trace.varying import Numbers, Varying
 
 _LAZY_VIEWS = private.DispatchKeySet(private.DispatchKey.Conjugate) | private.DispatchKeySet(
     private.DispatchKey.Negative
@@ -73,9 +77,13 @@ class Session:
         self.reseeding: tuple[str, str] | None = None
         settings = current_settings(torch.is_grad_enabled())
         self.recorder = _core.Recorder(self, settings, follows_identity)
-        self.state = ModuleState(modules, self.recorder.source)
-        self.state.on_assignment = self._check_assignment
-        self.modules = stacks.ModuleStacks(self.recorder, self.state.modules)
+        self.named_modules = modules
+        self.modules = stacks.ModuleStacks(self.recorder, modules)
+        self.walk = Walk(self.cannot_follow)
+        self.walk.is_stand_in = lambda it: type(it) is tensors.TracedTensor or self.is_size(it)
+        self.watch = Watch(self.walk, self._without_modes)
+        self.calls = Calls(self.watch, self.on_impure)
+        self.numbers = Numbers()
         self.scopes = Scopes(self.recorder)
         self.inputs = Inputs(self)
         self.constants = Constants(self)
@@ -90,13 +98,48 @@ class Session:
 
     def close(self) -> None:
         self.inputs.declarations.spell_steps()
-        self.recorder.close()
+        for part in (self.recorder, self.numbers, self.watch, self.walk):
+            part.close()
+        # Its parts refer to each other, and nothing is to wait for the collector.
+        vars(self).clear()
+
+    @staticmethod
+    def is_size(value: Any) -> bool:
+        return issubclass(type(value), torch.SymInt) and not isinstance(value, Varying)
+
+    @staticmethod
+    def is_varying(value: Any) -> bool:
+        return isinstance(value, Varying)
+
+    def effect_count(self) -> int:
+        """It moves with each write to the footprint."""
+        return self.walk.footprint.own_write_count()
+
+    def on_impure(self, kind: Kind, name: str) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with patches.intercepting(self), self.calls.following_names(), self.watch.watching():
+            yield
+
+    def call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Records a call of the model, and watches its Python."""
+
+        def body() -> Any:
+            scope = self.scopes.current
+            with self.intercepting():
+                result = function(*args, **kwargs)
+            if self.scopes.current != scope and not self.is_export:
+                self.cannot_follow("a change to grad mode or autocast that outlasts the call")
+            return result
+
+        return self.run(body)
 
     def run(self, body: Callable[[], Any]) -> Any:
         """Records what `body` does. Without autograd, composite operators come whole."""
         scope = self.scopes.current
         with (
-            patches.intercepting(self),
             # With one, a function that was given to `torch.compile` runs as it is.
             private.tracing(private.TracingContext(None)),
             private.NoAutograd(),
@@ -144,7 +187,12 @@ class Session:
     @contextlib.contextmanager
     def outside(self) -> Iterator[None]:
         """PyTorch as it was before the run."""
-        patches.thread.session = None
+        with self.watch.paused(), self._without_modes():
+            yield
+
+    @contextlib.contextmanager
+    def _without_modes(self) -> Iterator[None]:
+        outer, patches.thread.session = patches.thread.session, None
         try:
             with (
                 private.NoTorchFunction(),
@@ -153,21 +201,23 @@ class Session:
             ):
                 yield
         finally:
-            patches.thread.session = self
+            patches.thread.session = outer
 
     def following_functions(self) -> contextlib.AbstractContextManager[Any]:
         """For a handler of a function that calls the user's code: the mode is off while it runs."""
         is_on = self._function_mode in private.function_modes()
         return contextlib.nullcontext() if is_on else self._function_mode
 
-    def _check_assignment(self, name: str, value: Any) -> None:
-        if self.control_flow.depth:
-            self.cannot_follow(f"an assignment to {name} in a branch, loop or marked region")
-
     # What the patches call.
 
-    def enter_module(self, module: torch.nn.Module) -> None:
+    def call_module(
+        self, original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
         self.modules.enter(module)
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            self.modules.leave()
 
     def call_control_flow(
         self, _original: object, function: Callable[..., Any], args: tuple, kwargs: Any = None
@@ -189,8 +239,11 @@ class Session:
 
     def describe_operator(self, target: Any) -> operators.Description:
         # The recorder asks for its readers of sizes while it is being made.
-        handler = functions.operator_handler(self, target) if hasattr(self, "recorder") else None
+        handler = self.operator_handler(target) if hasattr(self, "recorder") else None
         return operators.describe(target, handler, self.cannot_follow)
+
+    def operator_handler(self, target: Any) -> Callable[..., Any] | None:
+        return functions.operator_handler(self, target)
 
     def describe_function(self, function: Any) -> tuple[Any, tuple[str, str]]:
         name = getattr(function, "__name__", "")

@@ -1,21 +1,20 @@
 """Which frames a node's stack trace shows, and which module made the call."""
 
 import collections
-import contextlib
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from types import CodeType
 
 import torch
 
 from refold import _core
+from refold._state import code_levels
 
 ModuleStack = dict[str, tuple[str, str]]
 
 _SHOWN, _USERS = 1, 2
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _is_shown(code: CodeType) -> bool:
@@ -23,7 +22,7 @@ def _is_shown(code: CodeType) -> bool:
 
 
 def is_users(code: CodeType) -> bool:
-    return not code.co_filename.startswith((_TORCH, _OURS, "<frozen", contextlib.__file__))
+    return code_levels.is_users_file(code.co_filename)
 
 
 def depth_of_user() -> int:
@@ -66,9 +65,12 @@ class ModuleStacks:
     def path(self) -> str:
         return self._open[-1][1]
 
+    def _paths_of(self, module: torch.nn.Module) -> list[str]:
+        return self._paths.get(id(module), [])
+
     def enter(self, module: torch.nn.Module) -> None:
         stack, path = self._open[-1]
-        if paths := self._paths.get(id(module)):
+        if paths := self._paths_of(module):
             path = paths[0] if len(paths) == 1 else self._likeliest(paths, path)
             calls = self._calls[path]
             self._calls[path] = calls + 1
@@ -90,3 +92,20 @@ class ModuleStacks:
             return len(os.path.commonprefix([parts, path.split(".")[:-1]]))
 
         return min(paths, key=lambda path: (-nearness(path), self._calls[path]))
+
+
+class FoundModules(ModuleStacks):
+    """For a compile, whose modules are wherever the walk has met them."""
+
+    def __init__(self, recorder: _core.Recorder, path_of: Callable[[object], str | None]) -> None:
+        super().__init__(recorder, [])
+        self._path_of = path_of
+
+    def _paths_of(self, module: torch.nn.Module) -> list[str]:
+        path = self._path_of(module)
+        return [] if path is None else [path.removeprefix("__self__").removeprefix(".")]
+
+
+def modules_in(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """Under each of their names, with `module` first."""
+    return list(module.named_modules(remove_duplicate=False))

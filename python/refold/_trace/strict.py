@@ -1,21 +1,27 @@
 """A session whose graph runs in the model's place. It refuses all that the graph would lose."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from refold._trace import sizes, tensors
-from refold._trace.python_watcher import PythonWatcher
+from refold import _core
+from refold._state import code_levels
+from refold._state.diversions import diverted, hooked
+from refold._state.effects import Effects
+from refold._state.natives import Kind
+from refold._state.queries import Queries
+from refold._torch import private
+from refold._trace import caught_errors, patches, size_objects, stacks, tensors, varying
+from refold._trace.caught_errors import CaughtErrors
+from refold._trace.found_inputs import FoundInputs
 from refold._trace.session import Session
 
-_AUTOGRAD_STATE = {
-    Tensor.grad.__get__: "a read of a tensor's grad",
-    Tensor.grad.__set__: "an assignment to a tensor's grad",
-}
 _IN_TRAINING = {
     Tensor.grad_fn.__get__: "a read of a tensor's grad_fn, as for a backward hook",
     Tensor.is_leaf.__get__: "a read of a tensor's is_leaf",
@@ -23,42 +29,197 @@ _IN_TRAINING = {
     Tensor.register_post_accumulate_grad_hook: "a gradient hook",
     Tensor.retain_grad: "a call of retain_grad",
 }
+_REFUSED = {
+    Tensor.grad.__get__: "a read of a tensor's grad",
+    Tensor.grad.__set__: "an assignment to a tensor's grad",
+    Tensor.__repr__: "the text of a tensor, which depends on data",
+}
+_REFUSED_CODE = {
+    torch.autograd.graph.saved_tensors_hooks.__enter__: "a checkpoint or a saving hook",
+    torch.autograd.forward_ad.enter_dual_level: "forward-mode gradients",
+    private.TorchDispatchMode.__enter__: "a dispatch mode",
+}
+_CONCURRENCY = ("threading", "queue", "concurrent", "multiprocessing", "asyncio", "subprocess")
+_IMPURE = {
+    Kind.DRAW: "a draw from {}",
+    Kind.CLOCK: "a read of the clock or the system by {}",
+    Kind.TORCH_SETTER: "a change to PyTorch's global flags by {}",
+    Kind.UNKNOWN: "a call of the native function {}",
+}
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SET_CLASS = vars(object)["__class__"].__set__
 
 
-class UnknownModules(Exception):
-    """The call reaches these modules, by these names. They must be guarded before it is traced."""
+class Restart(Exception):
+    """The call is to be traced again. `fixes` is what has to be plain then."""
+
+    def __init__(self, reason: str, fixes: str = "") -> None:
+        super().__init__(reason)
+        self.fixes = fixes
+
+
+class RunsOnceEagerly(Exception):
+    """The call sets the model up, and the next one can be traced."""
 
 
 class StrictSession(Session):
     is_export = False
-    has_symbols = False
 
-    def __init__(self, target: Any, modules: list[tuple[str, nn.Module]], trains: bool) -> None:
-        super().__init__(modules, follows_identity=False)
-        self.trains = trains
-        self.python = PythonWatcher(self, target)
-        # Real tensors that are neither weights nor literals. Python may not read their values.
-        self.captured: list[Tensor] = []
-        self.lift = self._capture
-        refused = _AUTOGRAD_STATE | (_IN_TRAINING if trains else {})
-        for function, what in refused.items():
+    def __init__(self, draft: _core.Draft, is_dynamic: bool, fixed: set[str]) -> None:
+        """`fixed` has what earlier attempts have asked for by `Restart`."""
+        super().__init__([], follows_identity=False)
+        self._draft, self._is_dynamic, self._fixed = draft, is_dynamic, fixed
+        self.modules = stacks.FoundModules(self.recorder, self.walk.path_of)
+        self.found = FoundInputs(self, draft, is_dynamic, "numbers" in fixed)
+        self.errors = CaughtErrors(self)
+        self._queries = Queries(self.watch, lambda key: varying.replaced(key, self._as_key))
+        self.effects = Effects(self.watch, self._queries, self._frozen)
+        # Each real tensor whose `data` has been assigned.
+        self.given_data: dict[int, Tensor] = {}
+        self.is_in_arguments = False
+        self.lift, self.note_error = self.found.lift, self.errors.note
+        self.call_with_stand_ins = self.found.call_with_stand_ins
+        self.numbers.as_size = self.found.as_size
+        if "text" not in fixed:
+            self.numbers.text_of = self.effects.mark_for
+        if "numbers" not in fixed:
+            self.walk.stand_in = self._stand_in
+        self.recorder.follow_arguments(varying.Varying)
+        self._handle_functions()
+        self._watch_code()
+
+    def _handle_functions(self) -> None:
+        for function, what in _REFUSED.items():
             self.handlers[function] = lambda *_, what=what: self.cannot_follow(what)
+        for function, what in _IN_TRAINING.items():
+            self.handlers[function] = functools.partial(self._refuse_in_training, what)
         for function in (Tensor.requires_grad_, Tensor.requires_grad.__set__):
             self.handlers[function] = self._keep_requires_grad
+        self.handlers[Tensor.data.__set__] = self._set_data
+        self.handlers[Tensor.__format__] = self._format
         self.handlers[torch.ops.higher_order.invoke_subgraph] = self._inline_region
 
-    def _capture(self, tensor: Tensor, is_literal: bool = False) -> None:
-        if isinstance(tensor, tensors.TracedTensor):
-            raise tensors.escaped()
-        with self.on_real_tensors():
-            self.inputs.add_constant(tensor, False)
-        self.captured.append(tensor)
+    def _watch_code(self) -> None:
+        on_start = self.watch.on_start
+        refused = {**_REFUSED_CODE, tensors.TracedTensor.__repr__: _REFUSED[Tensor.__repr__]}
+        for function, what in refused.items():
+            on_start[id(function.__code__)] = functools.partial(self._refuse_frame, what)
+        for name in _CONCURRENCY:
+            on_start[name] = functools.partial(self._refuse_frame, f"a use of the module {name}")
+        for is_recursive in (True, False):
+            wrapper = torch.compiler.disable(_is_users_function, is_recursive)
+            on_start[id(wrapper.__code__)] = self._refuse_disabled
+        for switch in (torch.inference_mode.__enter__, torch.inference_mode.__exit__):
+            on_start[id(switch.__code__)] = self._follow_inference_mode
+        on_start[id(private.infer_lazy_parameters.__code__)] = self._meet_lazy_module
+        self.calls.handlers[id(type)] = self._call_type
+        self.watch.on_raise = self._on_raise
+
+    @contextlib.contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._queries.following_memos())
+            stack.enter_context(self.effects.noting())
+            stack.enter_context(hooked(private.FunctionBase, "apply", self._apply_custom_function))
+            for initialiser in size_objects.INITIALISERS:
+                stack.enter_context(diverted(initialiser, size_objects.initialise, self._is_own))
+            stack.enter_context(super().intercepting())
+            yield
+
+    def effect_count(self) -> int:
+        return super().effect_count() + len(self.effects.noted)
+
+    def _is_own(self) -> bool:
+        return patches.thread.session is self
+
+    def call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        self.errors.outermost = sys._getframe()
+        try:
+            return super().call(function, args, kwargs)
+        finally:
+            self.errors.outermost = None
+
+    # Stand-ins.
+
+    def _stand_in(self, path: str, value: Any, node: int) -> Any:
+        is_marked = self._is_dynamic and self.is_in_arguments and type(value) is int
+        varies = self._draft.varies(path, value) or is_marked
+        return self.numbers.new(path, value, node) if varies else None
+
+    def has_stand_ins(self) -> bool:
+        return bool(self.numbers.count or self.found.symbols)
+
+    def fix_numbers(self, reason: str) -> NoReturn:
+        if "numbers" in self._fixed or not self.has_stand_ins():
+            self.cannot_follow(f"a number that depends on data, where {reason}")
+        self.fail(Restart(reason, "numbers"))
+
+    def refuse_bypass(self) -> NoReturn:
+        if self.given_data:
+            self.cannot_follow("an assignment to a tensor's data")
+        self.fix_numbers("native code takes a tensor whose sizes vary")
+
+    def _as_key(self, value: Any) -> Any:
+        if type(value) is tensors.TracedTensor:
+            raise LookupError
+        is_size = self.is_size(value) or issubclass(type(value), torch.SymFloat | torch.SymBool)
+        is_size = is_size and not self.is_varying(value)
+        return size_objects.value_of(value) if is_size else varying.plain(value)
+
+    def _frozen(self, value: Any) -> Any:
+        if issubclass(type(value), _SYMBOLIC):
+            return value
+        return value.clone() if issubclass(type(value), Tensor) else None
+
+    def _call_type(self, _frame: FrameType, _function: object, value: Any) -> Any:
+        if issubclass(type(value), _SYMBOLIC):
+            self.fix_numbers("the code asks for a number's class")
+        if type(value) is not tensors.TracedTensor:
+            return None
+        _SET_CLASS(value, Tensor)
+        return None, lambda: _SET_CLASS(value, tensors.TracedTensor)
+
+    def _on_raise(self, error: BaseException) -> None:
+        """It has reached the model's code, which may catch it."""
+        if self.failure is None and isinstance(error, TypeError | NotImplementedError):
+            text = str(error)
+            if "Sym" in text and self.has_stand_ins():
+                self.failure = Restart(text, "numbers")
+            elif "Sym" in text or "TracedTensor" in text:
+                self.failure = self.refusal(f"code that raises {type(error).__name__}: {text}")
+
+    # Functions of PyTorch.
+
+    def _refuse_in_training(self, what: str, function: Any, args: tuple, kwargs: dict) -> Any:
+        if args[0].requires_grad:
+            self.cannot_follow(what)
+        return function(*args, **kwargs)
 
     def _keep_requires_grad(self, _function: Any, args: tuple, kwargs: dict) -> Tensor:
         wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
         if args[0].requires_grad != wanted:
             self.cannot_follow("a change to a tensor's requires_grad")
         return args[0]
+
+    def _set_data(self, _function: Any, args: tuple, _kwargs: dict) -> None:
+        """The tensor has a stand-in from here on, and gets the data after the graph has run."""
+        shown, data = args
+        real = self.found.originals.get(id(shown), shown)
+        if not self.walk.knows(real) or self.control_flow.depth:
+            self.cannot_follow("an assignment to the data of a tensor that the call has made")
+        stand_in = data.detach()
+        if shown.requires_grad and torch.is_grad_enabled():
+            if (shown.shape, shown.dtype, shown.device) != (data.shape, data.dtype, data.device):
+                self.cannot_follow("data of another size or dtype for a tensor that is trained")
+            # This is zero, and takes the gradient to the tensor.
+            stand_in = stand_in - (shown.detach() - shown).nan_to_num(0, 0, 0)
+        self.given_data[id(real)] = real
+        self.found.replace(real, stand_in)
+
+    def _format(self, _function: Any, args: tuple, _kwargs: dict) -> str:
+        frame = code_levels.users_frame(sys._getframe())
+        mark = frame and self.numbers.text_of(frame, *args)
+        return mark or self.cannot_follow(_REFUSED[Tensor.__repr__])
 
     def _inline_region(self, _op: object, args: tuple, _kwargs: dict) -> Any:
         """The planner finds the repeats again, with the nodes around them."""
@@ -72,40 +233,62 @@ class StrictSession(Session):
             return args[0](*args[1], **args[2])
         return super().call_control_flow(original, function, args, kwargs)
 
-    def new_scalar_node(self, number: int, pytype: type, constant: Any) -> sizes.SizeNode:
-        self.has_symbols |= constant is None
-        return super().new_scalar_node(number, pytype, constant)
+    def operator_handler(self, target: Any) -> Callable[..., Any] | None:
+        handler = super().operator_handler(target)
+        is_operator = isinstance(target, private.OpOverload) and target.namespace != "profiler"
+        if not (is_operator and caught_errors.may_raise(target)):
+            return handler
 
-    def note_failure(self, what: str) -> None:
-        self.failure = self.failure or self.refusal(what)
+        def checked(*call: Any) -> Any:
+            self.errors.refuse_if_caught(target)
+            return (handler or self.recorder.record)(*call)
+
+        return checked
+
+    def record_assert(self, condition: str) -> None:
+        self.errors.refuse_if_caught("a check")
+        super().record_assert(condition)
+
+    # Code that starts.
+
+    def on_impure(self, kind: Kind, name: str) -> NoReturn:
+        is_seed = kind is Kind.TORCH_SETTER and "seed" in name.lower()
+        self.cannot_follow(
+            ("code that seeds the random generator" if is_seed else _IMPURE[kind]).format(name)
+        )
 
     def refuse_state(self, name: str, source: str, fault: str) -> NoReturn:
-        self.cannot_follow(f"a change to Python state: {name} {fault}")
+        self.cannot_follow(f"a change to PyTorch's state: {name} {fault}")
 
     def refuse_custom_function(self) -> NoReturn:
         self.cannot_follow("the backward pass of a custom autograd.Function, hook or checkpoint")
 
-    def require_known(self, module: nn.Module, name: str) -> None:
-        if id(module) in self.state.paths or id(module) in self.python.new_modules:
-            return
-        # Its neighbours in a list are likely to come next.
-        near = self.python.reached.modules | self.state.held.modules
-        found = near.values() if id(module) in near else [(module, name)]
-        self.fail(UnknownModules(*((it, n) for it, n in found if id(it) not in self.state.paths)))
+    def _refuse_frame(self, what: str, _frame: FrameType) -> NoReturn:
+        self.cannot_follow(what)
 
-    def enter_module(self, module: nn.Module) -> None:
-        self.require_known(module, type(module).__name__)
-        super().enter_module(module)
+    def _refuse_disabled(self, frame: FrameType) -> None:
+        """PyTorch disables functions of its own too, only to keep Dynamo out of them."""
+        if _is_users_function(frame.f_locals["fn"]):
+            self.cannot_follow("a function under torch.compiler.disable")
 
-    def outside_but_watched(self) -> contextlib.AbstractContextManager[None]:
-        return super().outside()
+    def _follow_inference_mode(self, frame: FrameType) -> None:
+        def follow(_result: object) -> None:
+            self.scopes.move_to(self.scopes.current._replace(grad_enabled=torch.is_grad_enabled()))
 
-    @contextlib.contextmanager
-    def outside(self) -> Iterator[None]:
-        watcher = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            with super().outside():
-                yield
-        finally:
-            sys.setprofile(watcher)
+        self.watch.until_return(frame, follow)
+
+    def _apply_custom_function(self, _kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values())
+        trains = any(isinstance(it, Tensor) and it.requires_grad for it in given)
+        if trains and torch.is_grad_enabled():
+            self.refuse_custom_function()
+        return NotImplemented
+
+    def _meet_lazy_module(self, _frame: FrameType) -> NoReturn:
+        self.fail(RunsOnceEagerly())
+
+
+def _is_users_function(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    is_module = isinstance(getattr(function, "__self__", None), nn.Module)
+    return is_module or (code is not None and code_levels.is_users_file(code.co_filename))

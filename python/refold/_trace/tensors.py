@@ -63,6 +63,10 @@ class TracedTensor(torch.Tensor):
 
     __torch_function__ = private.no_torch_function
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.Tensor
+
     @classmethod
     def __torch_dispatch__(cls, *_call: object, **_keywords: object) -> Any:
         raise escaped()
@@ -70,7 +74,11 @@ class TracedTensor(torch.Tensor):
     def __repr__(self, **_options: object) -> str:
         return f"TracedTensor(size={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
-    def __format__(self, _spec: str) -> str:
+    def __format__(self, spec: str) -> str:
+        if torch.overrides.has_torch_function_unary(self):
+            return torch.overrides.handle_torch_function(
+                torch.Tensor.__format__, (self,), self, spec
+            )
         return repr(self)
 
     def tolist(self) -> Any:

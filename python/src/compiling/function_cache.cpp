@@ -1,10 +1,11 @@
-// `CompiledFunction` for Python. It reads a call from tuples, and hands artifacts back as
-// callables.
+// `CompiledFunction` for Python. Each entry is an `Entry` of `_compile/entry.py`, which finds its
+// own inputs. They are only borrowed here, so that Python's collector sees every cycle.
 #include <fmt/format.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <bit>
 #include <deque>
 
 #include "bindings.h"
@@ -18,82 +19,114 @@ namespace {
 using namespace nb::literals;
 using Compiled = CompiledFunction<nb::object(nb::handle)>;
 
-// The inputs of some rows, with what they point into.
-class InputRows {
+// The tensors and integers of one entry whose sizes may vary, as they were in the last call.
+class FoundInputs {
  public:
-  // A row is `(name, value, dynamic)` for an integer, and for a tensor `(name, metadata, storage,
-  // is_inference, dynamic)`. `dynamic` has a bit for each size, and is None for a weight.
-  void read(nb::handle rows, TorchConstants& constants, std::vector<CallInput>& inputs) {
-    rows_ = nb::borrow(rows);
-    numbers_.clear();
-    for (const nb::handle row : rows) {
-      const auto name = nb::cast<std::string_view>(row[0]);
-      const size_t length = nb::len(row);
-      CallInput& input =
-          inputs.emplace_back(length == 3 ? CallInput::size(name, nb::cast<int64_t>(row[1]))
-                                          : CallInput::tensor(name, meta(row[1], constants),
-                                                              nb::cast<uint64_t>(row[2])));
-      input.meta.inference = length != 3 && nb::cast<bool>(row[3]);
-      const nb::object dynamic = row[length - 1];
-      input.is_static = dynamic.is_none();
-      if (!input.is_static) input.dynamic_dimensions = nb::cast<uint64_t>(dynamic);
-    }
+  FoundInputs(const Settings& settings, nb::object storage_of)
+      : call_{.settings = settings}, storage_of_(std::move(storage_of)) {}
+
+  CallInput& add(std::string name, nb::handle value, CallInput input) {
+    input.name = names_.emplace_back(std::move(name));
+    numbers_.emplace_back(input.kind == CallInput::Kind::tensor ? nb::len(nb::object(value.attr(shape_))) * 2
+                                                                : 0);
+    inputs_.push_back(input);
+    read(inputs_.size() - 1, value);
+    return inputs_.back();
+  }
+
+  // The entry has checked each tensor's rank, and all its metadata but what is read here.
+  const CallInputs& read_all(nb::handle values, const Settings& settings) {
+    size_t at = 0;
+    for (const nb::handle value : values) read(at++, value);
+    call_.settings = settings;
+    return as_last_read();
+  }
+
+  const CallInputs& as_last_read() {
+    call_.inputs = inputs_;
+    return call_;
   }
 
  private:
-  std::span<const SymInt> integers(nb::handle items) {
-    std::vector<SymInt>& values = numbers_.emplace_back();
-    for (const nb::handle item : items) values.emplace_back(nb::cast<int64_t>(item));
-    return values;
+  void read(size_t at, nb::handle value) {
+    CallInput& input = inputs_.at(at);
+    if (input.kind == CallInput::Kind::size) {
+      input.value = nb::cast<int64_t>(value);
+      return;
+    }
+    std::vector<SymInt>& numbers = numbers_[at];
+    size_t next = 0;
+    for (const nb::object& row : {nb::object(value.attr(shape_)), value.attr(stride_)()}) {
+      for (const nb::handle number : row) numbers.at(next++) = nb::cast<int64_t>(number);
+    }
+    input.meta.sizes = std::span(numbers).first(next / 2);
+    input.meta.strides = std::span(numbers).last(next / 2);
+    input.meta.offset = nb::cast<int64_t>(value.attr(offset_)());
+    input.storage = nb::cast<uint64_t>(storage_of_(value));
   }
 
-  TensorMeta meta(nb::handle row, TorchConstants& constants) {
-    return {.dtype = constants.known(row[0]).dtype(),
-            .device = constants.known(row[1]).device(),
-            .requires_grad = nb::cast<bool>(row[5]),
-            .conjugate = nb::cast<bool>(row[6]),
-            .negative = nb::cast<bool>(row[7]),
-            .sizes = integers(row[2]),
-            .strides = integers(row[3]),
-            .offset = nb::cast<int64_t>(row[4])};
+  static nb::object interned(const char* name) {
+    return nb::steal(PyUnicode_InternFromString(name));
   }
 
-  nb::object rows_;
+  CallInputs call_;
+  nb::object storage_of_;
+  nb::object shape_ = interned("shape"), stride_ = interned("stride");
+  nb::object offset_ = interned("storage_offset");
+  std::deque<std::string> names_;
   std::deque<std::vector<SymInt>> numbers_;
+  std::vector<CallInput> inputs_;
 };
 
-// Valid during the callback that it is given to.
-struct Request {
-  CompileRequest& request;
-  size_t weights;
+struct Draft {
+  CompileRequest request;
+  TorchConstants& constants;
+  std::shared_ptr<FoundInputs> found;
 
-  nb::object spell(SymInt size) const {
+  nb::object text_or_value(SymInt size) const {
     if (size.is_symbolic()) return nb::cast(request.mode().shapes().to_string(size));
     return nb::int_(size.integer());
   }
 
-  // An integer, or `(sizes, strides, offset)`, for each argument. Symbolic numbers are text.
-  nb::list arguments() const {
+  // Returns `(sizes, strides, offset)`, with symbolic numbers as text. `marks` has a bit for each
+  // size that is dynamic at once, and is None if none may ever be.
+  nb::tuple add_tensor(std::string name, nb::handle tensor, const nb::tuple& row,
+                       std::optional<uint64_t> marks) {
+    CallInput input = CallInput::tensor({},
+                                        {.dtype = constants.known(row[0]).dtype(),
+                                         .device = constants.known(row[1]).device(),
+                                         .requires_grad = nb::cast<bool>(row[5]),
+                                         .conjugate = nb::cast<bool>(row[6]),
+                                         .negative = nb::cast<bool>(row[7])},
+                                        0);
+    input.is_static = !marks;
+    input.dynamic_dimensions = marks.value_or(0);
+    const Argument fake = request.add_input(found->add(std::move(name), tensor, input));
+    const TensorMeta& meta = request.mode().context().meta(fake.tensor().meta);
     const auto all = [&](std::span<const SymInt> sizes) {
-      nb::list spelled;
-      for (const SymInt size : sizes) spelled.append(spell(size));
-      return nb::tuple(spelled);
+      nb::list shown;
+      for (const SymInt size : sizes) shown.append(text_or_value(size));
+      return nb::tuple(shown);
     };
-    nb::list rows;
-    for (const Argument& input : request.inputs().subspan(weights)) {
-      if (!input.is_tensor()) {
-        rows.append(spell(input.sym_int()));
-        continue;
-      }
-      const TensorMeta& meta = request.mode().context().meta(input.tensor().meta);
-      rows.append(nb::make_tuple(all(meta.sizes), all(meta.strides), spell(meta.offset)));
-    }
-    return rows;
+    return nb::make_tuple(all(meta.sizes), all(meta.strides), text_or_value(meta.offset));
   }
 
-  nb::list symbols() const {
+  nb::object add_integer(std::string name, nb::handle value) {
+    CallInput input = CallInput::size({}, 0);
+    input.dynamic_dimensions = 1;
+    return text_or_value(request.add_input(found->add(std::move(name), value, input)).sym_int());
+  }
+
+  bool varies(const std::string& name, nb::handle number) {
+    return request.varies(name,
+                          PyFloat_Check(number.ptr())
+                              ? std::bit_cast<int64_t>(nb::cast<double>(number))
+                              : static_cast<int64_t>(PyLong_AsUnsignedLongLongMask(number.ptr())));
+  }
+
+  nb::list symbols(size_t first) const {
     nb::list all;
-    for (const Symbol& symbol : request.mode().shapes().symbols()) {
+    for (const Symbol& symbol : request.mode().shapes().symbols().subspan(first)) {
       all.append(nb::make_tuple(symbol.name, symbol.declared.hint, symbol.declared.min));
     }
     return all;
@@ -101,14 +134,28 @@ struct Request {
 
   // Whether `condition` holds for this call. The artifact is used only where it has that value.
   bool decide(std::string_view condition) const {
+    const Argument parsed = parse(condition);
+    if (!parsed.is_symbolic_scalar()) return parsed.boolean();
+    return refold::decide(request.mode().shapes().condition(parsed.sym_bool()));
+  }
+
+  // The same, without a guard.
+  bool holds(std::string_view condition) const {
+    const Argument parsed = parse(condition);
+    if (!parsed.is_symbolic_scalar()) return parsed.boolean();
+    const ShapeEnv& shapes = request.mode().shapes();
+    std::vector<int64_t> hints;
+    for (const Symbol& symbol : shapes.symbols()) hints.push_back(symbol.declared.hint.value_or(0));
+    return shapes.evaluate(parsed.expr(), hints).value_or(0) != 0;
+  }
+
+  Argument parse(std::string_view condition) const {
     ShapeEnv& shapes = request.mode().shapes();
-    const Argument parsed = parse_expression(condition, shapes, [&](std::string_view name) {
+    return parse_expression(condition, shapes, [&](std::string_view name) {
       const Symbol* const symbol = shapes.find_symbol(name);
       if (symbol == nullptr) throw FormatError(fmt::format("there is no symbol {}", name));
       return Argument(symbol->value);
     });
-    if (!parsed.is_symbolic_scalar()) return parsed.boolean();
-    return refold::decide(shapes.condition(parsed.sym_bool()));
   }
 };
 
@@ -116,50 +163,55 @@ struct Artifact {
   std::shared_ptr<const Compiled::Artifact> run;
 };
 
-// For one thread at a time. Its entries are hidden from Python's collector, so they must not refer
-// to whatever holds the cache.
+// One thread at a time may look up or start a draft. Another may be finishing one meanwhile.
 class FunctionCache {
  public:
-  // `first_difference(old, new)` gives `(input, field, old, new)` for two sets of facts.
-  FunctionCache(StackFrame definition, CompileOptions options, nb::object first_difference)
-      : first_difference_(std::move(first_difference)),
-        compiled_(
+  FunctionCache(StackFrame definition, CompileOptions options)
+      : compiled_(
             context_, Function(std::move(definition)), nullptr,
-            [this](CompileRequest& request) { return compile(request); }, std::move(options)) {}
+            [this](CompileRequest&) -> Compiled::Artifact {
+              const nb::handle entry = entry_;
+              call_in_compile(compile_);
+              return [entry](nb::handle call) { return entry.attr("run")(call); };
+            },
+            std::move(options)) {}
 
-  // They come before the arguments of every call, until they are set again.
-  void set_weights(nb::handle rows) {
-    weights_.clear();
-    weight_rows_.read(rows, constants_, weights_);
-    inputs_ = weights_;
-    inputs_.insert(inputs_.end(), arguments_.begin(), arguments_.end());
-    call_.inputs = inputs_;
+  std::optional<Artifact> find(const nb::tuple& settings, nb::handle call) {
+    call_ = call;
+    return or_none(compiled_.lookup({.settings = read_settings(settings)}));
   }
 
-  // `facts` are what only Python can compare. `compile(request)` returns `(artifact, facts)`, or
-  // a reason to start again. Without `compile`, this only looks.
-  std::optional<Artifact> find(const nb::tuple& settings, nb::handle rows, nb::handle facts,
-                               nb::handle compile) {
-    arguments_.clear();
-    argument_rows_.read(rows, constants_, arguments_);
-    inputs_.resize(weights_.size());
-    inputs_.insert(inputs_.end(), arguments_.begin(), arguments_.end());
-    call_ = {inputs_, read_settings(settings)};
-    facts_ = facts;
+  Draft draft(const nb::tuple& row, nb::handle call, nb::object storage_of) {
+    call_ = call;
+    const Settings settings = read_settings(row);
+    return {compiled_.draft({.settings = settings}), constants_,
+            std::make_shared<FoundInputs>(settings, std::move(storage_of))};
+  }
+
+  // The caller keeps `entry` alive from here on. `compile()` completes it.
+  std::optional<Artifact> finish(Draft& draft, nb::handle entry, nb::handle compile, bool reuses) {
+    const auto find = [this, entry, found = draft.found](const CallInputs& call) {
+      const nb::object values = entry.attr("find")(call_);
+      return values.is_none() ? nullptr : &found->read_all(values, call.settings);
+    };
+    const auto explain = [this, entry](const CallInputs&) {
+      const nb::object row = entry.attr("explain")(call_);
+      const auto text = [&](int at) { return nb::cast<std::string>(row[at]); };
+      return std::pair(RecompileReason{text(0), text(1), text(2), text(3)},
+                       nb::cast<double>(row[4]));
+    };
+    draft.request.find_inputs_with({find, explain});
+    entry_ = entry;
     compile_ = compile;
-    auto found = compile.is_none() ? compiled_.lookup(call_) : compiled_.lookup_or_compile(call_);
+    return or_none(compiled_.finish(draft.request, draft.found->as_last_read(),
+                                    reuses ? DraftCost::reuse : DraftCost::compile));
+  }
+
+ private:
+  static std::optional<Artifact> or_none(std::shared_ptr<const Compiled::Artifact> found) {
     return found ? std::optional(Artifact{std::move(found)}) : std::nullopt;
   }
 
-  // For the call that is being compiled. Empty if there is no entry yet.
-  std::string why_missed() {
-    const std::optional<RecompileReason> reason = compiled_.explain_miss(call_);
-    return reason ? to_string(*reason) : "";
-  }
-
-  size_t size() const { return compiled_.size(); }
-
- private:
   // `(grad_enabled, default_dtype, autocast_cpu, autocast_cuda, inference_mode, default_device)`
   Settings read_settings(const nb::tuple& row) {
     const auto lower = [&](nb::handle dtype) {
@@ -173,46 +225,35 @@ class FunctionCache {
             .autocast_cuda = lower(row[3])};
   }
 
-  Compiled::Artifact compile(CompileRequest& request) {
-    const nb::object made = call_in_compile(compile_, Request{request, weights_.size()});
-    if (nb::isinstance<nb::str>(made)) request.restart(nb::cast<std::string>(made));
-    const nb::object facts = made[1];
-    request.guard(
-        "python_state", [this, facts](const CallInputs&) { return facts.equal(facts_); },
-        [this, facts](const CallInputs&) {
-          const nb::object found = first_difference_(facts, facts_);
-          const auto text = [&](int at) { return nb::cast<std::string>(found[at]); };
-          return RecompileReason{text(0), text(1), text(2), text(3)};
-        });
-    return [run = nb::object(made[0])](nb::handle operands) { return run(operands); };
-  }
-
   Context context_;
   TorchConstants constants_{context_};
-  nb::object first_difference_;
-  InputRows weight_rows_, argument_rows_;
-  std::vector<CallInput> weights_, arguments_, inputs_;
-  CallInputs call_;
-  nb::handle facts_, compile_;
+  nb::handle call_, entry_, compile_;
   Compiled compiled_;
 };
 
 }  // namespace
 
 void bind_function_cache(nb::module_& module) {
-  nb::class_<Request>(module, "CompileRequest")
-      .def("arguments", &Request::arguments)
-      .def("symbols", &Request::symbols)
-      .def("decide", &Request::decide);
-  nb::class_<Artifact>(module, "Artifact").def("__call__", [](Artifact& self, nb::handle operands) {
-    return (*self.run)(operands);
+  nb::class_<Draft>(module, "Draft")
+      .def("add_tensor", &Draft::add_tensor, "name"_a, "tensor"_a, "meta"_a, "marks"_a.none())
+      .def("add_integer", &Draft::add_integer)
+      .def("varies", &Draft::varies)
+      .def("make_dynamic",
+           [](Draft& self, const std::string& name) { return self.request.make_dynamic(name); })
+      .def("symbols", &Draft::symbols)
+      .def("decide", &Draft::decide)
+      .def("holds", &Draft::holds)
+      .def("why_missed",
+           [](Draft& self) { return self.request.miss() ? to_string(*self.request.miss()) : ""; });
+  nb::class_<Artifact>(module, "Artifact").def("__call__", [](Artifact& self, nb::handle call) {
+    return (*self.run)(call);
   });
   nb::class_<FunctionCache>(module, "FunctionCache")
       .def(
           "__init__",
           [](FunctionCache* self, const nb::tuple& definition, size_t recompile_limit,
              bool full_graph, bool automatic_dynamic, std::optional<std::string> job_id,
-             nb::object callers, nb::object first_difference) {
+             nb::object callers) {
             const auto frame = [](nb::handle row) {
               return StackFrame{nb::cast<std::string>(row[0]), nb::cast<std::string>(row[1]),
                                 nb::cast<int>(row[2])};
@@ -227,16 +268,13 @@ void bind_function_cache(nb::module_& module) {
               for (const nb::handle row : callers()) frames.push_back(frame(row));
               return frames;
             };
-            new (self)
-                FunctionCache(frame(definition), std::move(options), std::move(first_difference));
+            new (self) FunctionCache(frame(definition), std::move(options));
           },
           "definition"_a, "recompile_limit"_a, "full_graph"_a, "automatic_dynamic"_a,
-          "job_id"_a.none(), "callers"_a, "first_difference"_a)
-      .def("set_weights", &FunctionCache::set_weights)
-      .def("find", &FunctionCache::find, "settings"_a, "rows"_a, "facts"_a, "compile"_a.none(),
-           nb::keep_alive<0, 1>())
-      .def("why_missed", &FunctionCache::why_missed)
-      .def("__len__", &FunctionCache::size);
+          "job_id"_a.none(), "callers"_a)
+      .def("find", &FunctionCache::find, nb::keep_alive<0, 1>())
+      .def("draft", &FunctionCache::draft, nb::keep_alive<0, 1>())
+      .def("finish", &FunctionCache::finish, nb::keep_alive<0, 1>());
 }
 
 }  // namespace refold::python

@@ -51,6 +51,8 @@ void bind_telemetry(nb::module_& module) {
   module.def("set_trace_directory",
              [](const nb::bytes& directory) { set_trace_directory(directory.c_str()); });
   module.def("increment_metric", &metrics::increment);
+  module.def("set_seconds_metric",
+             [](std::string_view name, double seconds) { metrics::set(name, seconds); });
   module.def("add_to_metric", &metrics::add_to_set);
   module.def("current_compile_id", [] {
     const CompileId id = current_compile_id();

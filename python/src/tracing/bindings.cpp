@@ -44,6 +44,9 @@ void bind_recorder(nb::module_& module) {
            "storage_key"_a)
       .def("facts", &Recorder::facts)
       .def("tensors", &Recorder::tensors)
+      .def("follow_arguments", &Recorder::follow_arguments)
+      .def("replace", &Recorder::replace)
+      .def("call_as_given", &Recorder::call_as_given, "function"_a, "args"_a, "kwargs"_a.none())
       .def("watch", &Recorder::watch)
       .def("add_symbol", &Recorder::add_symbol, "name"_a, "hint"_a.none(), "min"_a, "max"_a,
            "is_float"_a)

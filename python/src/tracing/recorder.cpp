@@ -11,6 +11,7 @@
 
 #include "refold/core/hidden_effects.h"
 #include "refold/logging/error.h"
+#include "state/watcher.h"
 #include "traced_program.h"
 
 namespace refold::python {
@@ -120,8 +121,50 @@ void Recorder::set_scope(int64_t number, const nb::tuple& settings, bool any_aut
   any_autocast_ = any_autocast;
 }
 
+void Recorder::replace(nb::handle tensor) {
+  Binding& bound = bindings_[tensor.ptr()];
+  bound.tensor = nb::borrow(tensor);
+  bound.is_replaced = true;
+}
+
+bool Recorder::needs_stand_ins(nb::handle argument) {
+  PyObject* const object = argument.ptr();
+  const auto is_a = [&](const nb::object& type) {
+    return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+  };
+  if (PyLong_CheckExact(object) || argument.is_none()) return false;
+  if (is_a(tensor_type_)) return binding(argument).is_replaced;
+  bool needs = is_a(number_class_);
+  if (PyTuple_Check(object) || PyList_Check(object)) {
+    for (const nb::handle item : argument) needs |= needs_stand_ins(item);
+  } else if (PyDict_CheckExact(object)) {
+    for (const auto [name, item] : nb::borrow<nb::dict>(argument)) needs |= needs_stand_ins(item);
+  } else if (PySlice_Check(object)) {
+    for (const char* part : {"start", "stop", "step"})
+      needs |= needs_stand_ins(argument.attr(part));
+  }
+  return needs;
+}
+
 nb::object Recorder::call_function(nb::handle function, const nb::tuple& args, nb::handle kwargs) {
   require_open();
+  if (!number_class_.is_valid()) return call_as_given(function, args, kwargs);
+  bool has_stand_ins = false;
+  {
+    const state::Pause paused;
+    has_stand_ins = needs_stand_ins(args);
+    has_stand_ins |= needs_stand_ins(kwargs);
+  }
+  try {
+    if (has_stand_ins) return host_.attr("call_with_stand_ins")(function, args, kwargs);
+    return call_as_given(function, args, kwargs);
+  } catch (const nb::python_error& error) {
+    host_.attr("note_error")(function, args, kwargs, error.value());
+    throw;
+  }
+}
+
+nb::object Recorder::call_as_given(nb::handle function, const nb::tuple& args, nb::handle kwargs) {
   PyObject* const number = PyDict_GetItem(function_numbers_.ptr(), function.ptr());
   if (number == nullptr) {
     const nb::object described = host_.attr("describe_function")(function);
@@ -186,6 +229,7 @@ TorchOperator& Recorder::operator_for(nb::handle target) {
 
 nb::object Recorder::dispatch(nb::handle target, const nb::tuple& args, nb::handle kwargs) {
   require_open();
+  const state::Pause paused;
   const TorchOperator& op = operator_for(target);
   if (!op.handler.is_valid()) return record(op, args, kwargs);
   return op.handler(target, args, kwargs.is_none() ? nb::dict() : nb::borrow(kwargs));
@@ -287,6 +331,7 @@ TracedArgument Recorder::argument(nb::handle object, bool& is_watched) {
   }
   if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
     const Binding& bound = binding(object);
+    if (bound.is_replaced) host_.attr("refuse_bypass")();
     is_watched = is_watched || bound.is_watched;
     return bound.value;
   }

@@ -61,6 +61,13 @@ class Recorder {
   nb::tuple facts(nb::handle tensor);
   /// Every tensor that stands for a value, the user's own among them.
   nb::list tensors() const;
+  /// From now on, each tensor that a function is given becomes an input. A call that is given a
+  /// replaced tensor, or an instance of `number_class`, goes to `host.call_with_stand_ins`.
+  void follow_arguments(nb::object number_class) { number_class_ = std::move(number_class); }
+  /// The host has a stand-in for this real tensor.
+  void replace(nb::handle tensor);
+  /// As `call_function`, but with the arguments as they are.
+  nb::object call_as_given(nb::handle function, const nb::tuple& args, nb::handle kwargs);
   /// Has `host.after_watched_call` told of each call that takes the tensor.
   void watch(nb::handle tensor) { binding(tensor).is_watched = true; }
 
@@ -95,6 +102,7 @@ class Recorder {
     bool is_watched = false;
     // For a real tensor, the input that it is.
     std::optional<Value> input;
+    bool is_replaced = false;
   };
   struct Scalar {
     Argument value;
@@ -113,6 +121,7 @@ class Recorder {
 
   [[noreturn]] void cannot_follow(const std::string& what);
   void require_open() const;
+  bool needs_stand_ins(nb::handle argument);
   TorchOperator& operator_for(nb::handle target);
   nb::object record(const TorchOperator& op, const nb::tuple& args, nb::handle kwargs);
   BoundCall bind(const TorchOperator& op, const Operator& schema, const nb::tuple& args,
@@ -150,7 +159,7 @@ class Recorder {
   ShapeEnv& shapes_ = store_->mode.shapes();
   nb::object host_;
   bool follows_identity_;
-  nb::object tensor_type_;
+  nb::object tensor_type_, number_class_;
 
   std::unordered_map<PyObject*, TorchOperator*> operators_;
   nb::dict function_numbers_;

@@ -4,6 +4,7 @@
 
 #include "recorder.h"
 #include "refold/logging/error.h"
+#include "state/watcher.h"
 
 namespace refold::python {
 namespace {
@@ -108,6 +109,7 @@ std::optional<int64_t> Recorder::hint(size_t number) {
 nb::object Recorder::guard(size_t number, nb::handle otherwise) {
   if (nb::object proved = known(number); !proved.is_none()) return proved;
   const Argument value = scalars_[number].value;
+  const state::Pause paused;
   locate();
   shapes_.set_site({"", &location_});
   std::string question = shapes_.to_string(value.expr());

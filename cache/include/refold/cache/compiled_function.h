@@ -54,6 +54,21 @@ using GuardPredicate = std::function<bool(const CallInputs&)>;
 /// Says what differs, for a call of which its predicate is false. `entry` is filled in for it.
 using GuardExplainer = std::function<RecompileReason(const CallInputs&)>;
 
+/// For a front end that finds a call's inputs by tracing it, so that each entry has its own.
+struct InputFinder {
+  /// The entry's inputs in this call, or null if it does not fit. They must last until the next
+  /// one.
+  std::function<const CallInputs*(const CallInputs&)> find;
+  /// For a call of which `find` gives null: what differs, and how far off it is, from 0 to 1.
+  std::function<std::pair<RecompileReason, double>(const CallInputs&)> explain;
+};
+
+/// What finishing a draft takes.
+enum class DraftCost : uint8_t {
+  compile,  ///< It has a compile id and a record, and counts towards the recompile limit.
+  reuse,    ///< The callback only hands back code that was compiled before.
+};
+
 namespace detail {
 struct CompileEntry;
 class CompileCache;
@@ -80,11 +95,24 @@ class CompileRequest {
   /// that is not a `std::exception`, which the callback must let pass.
   [[noreturn]] void restart(std::string reason) const;
 
+  // For a draft: see `CompiledFunction::draft`.
+  /// Adds an input, and returns it as `inputs` would. Equal dynamic sizes of inputs whose names
+  /// differ only in their digits, as those of a model's layers do, are one symbol.
+  Argument add_input(const CallInput& input);
+  void find_inputs_with(InputFinder finder);
+  /// Whether the number of this name has had another value, or has been marked.
+  bool varies(const std::string& name, int64_t bits);
+  /// Makes a number, or a size such as `x.size(0)`, dynamic in later drafts. False if that changes
+  /// nothing.
+  bool make_dynamic(const std::string& name);
+  /// Why no entry fitted the call. Empty if there was none.
+  const std::optional<RecompileReason>& miss() const;
+
  private:
   friend class detail::CompileCache;
-  explicit CompileRequest(detail::CompileEntry& entry) : entry_(entry) {}
+  explicit CompileRequest(std::shared_ptr<detail::CompileEntry> entry) : entry_(std::move(entry)) {}
 
-  detail::CompileEntry& entry_;
+  std::shared_ptr<detail::CompileEntry> entry_;
 };
 
 namespace detail {
@@ -122,12 +150,16 @@ class CompileCache {
   /// Null if the function is to run uncompiled.
   Artifact lookup_or_compile(const CallInputs& call);
   std::optional<RecompileReason> explain_miss(const CallInputs& call);
+  CompileRequest draft(const CallInputs& call);
+  Artifact finish(CompileRequest& draft, const CallInputs& found, DraftCost cost);
   size_t size() const;
   void clear();
 
  private:
-  bool may_compile(const CallInputs& call);
-  Artifact compile(const CallInputs& call);
+  using Explanation = std::function<std::optional<RecompileReason>()>;
+  bool may_compile(const Explanation& why);
+  Artifact compile(const CallInputs& call, const std::optional<RecompileReason>& reason,
+                   CompileRequest* draft);
 
   struct State;
   std::unique_ptr<State> state_;
@@ -164,7 +196,8 @@ class CompiledFunction<Result(Args...)> {
     return run(std::forward<Args>(arguments)...);
   }
 
-  /// The oldest artifact whose guards hold, or null. It compiles nothing and allocates nothing.
+  /// The oldest artifact whose guards hold, or null; of drafts, the one that was used last comes
+  /// first. It compiles nothing and allocates nothing.
   std::shared_ptr<const Artifact> lookup(const CallInputs& inputs) {
     return std::static_pointer_cast<const Artifact>(cache_.lookup(inputs));
   }
@@ -178,6 +211,17 @@ class CompiledFunction<Result(Args...)> {
   /// Why `lookup` finds nothing. Empty if it finds something, or if there are no entries.
   std::optional<RecompileReason> explain_miss(const CallInputs& inputs) {
     return cache_.explain_miss(inputs);
+  }
+
+  /// Starts an entry for a call that `lookup` has missed. The front end traces the call, adds each
+  /// input when it meets it, and may drop the draft at any time. It must not outlive this object.
+  CompileRequest draft(const CallInputs& call) { return cache_.draft(call); }
+
+  /// Calls the compile callback on the draft, whose inputs are `found`. Null is as for
+  /// `lookup_or_compile`.
+  std::shared_ptr<const Artifact> finish(CompileRequest& draft, const CallInputs& found,
+                                         DraftCost cost) {
+    return std::static_pointer_cast<const Artifact>(cache_.finish(draft, found, cost));
   }
 
   /// The number of entries.
