@@ -1,6 +1,5 @@
 """What a trace cannot stand for goes to `torch.compile`, and happens exactly as in eager."""
 
-import dataclasses
 import functools
 import itertools
 import random

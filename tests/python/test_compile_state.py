@@ -253,8 +253,10 @@ def test_a_float_in_control_flow_stays_a_guard():
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 @pytest.mark.parametrize("cache", [None, "static"])
 def test_generate(kind, cache):
-    sizes = {**models.SIZES, "num_hidden_layers": 3, "eos_token_id": None}
-    model = models.hf.AutoModelForCausalLM.from_config(models.hf.AutoConfig.for_model(kind, **sizes))
+    sizes = {**models.SIZES, "num_hidden_layers": 3, "num_key_value_heads": 2, "eos_token_id": None}
+    model = models.hf.AutoModelForCausalLM.from_config(
+        models.hf.AutoConfig.for_model(kind, **sizes)
+    )
     compiled, counts = whole(model.eval()), []
     options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache}
     with compiles() as records:

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import queue
 import random
 import threading
 import warnings
@@ -54,8 +55,9 @@ def test_nothing_of_the_users_changes(ending):
 
 
 def test_a_tensor_that_escapes_says_so():
-    kept = []
-    export(Around(lambda m, x: kept.append(x + 1) or x), rows())
+    sent = queue.SimpleQueue()
+    export(Around(lambda m, x: sent.put(x + 1) or x), rows())
+    kept = [sent.get()]
     for use in (lambda t: t + 1, torch.Tensor.sum, lambda t: t.tolist(), lambda t: t.numpy()):
         with pytest.raises(refold.UsageError, match="made while refold traced"):
             use(kept[0])
@@ -117,7 +119,7 @@ def read_then_written(m, x):
     [
         (counter, 0, "state"),
         (late_switch, 0, "state"),
-        (late_switch_in_a_table, {"calls": 0}, "state"),
+        (late_switch_in_a_table, {"calls": 0}, r"state\[.calls.\]"),
         (lambda m, x: x if random.random() < 1e-9 else -x, None, ".*random generator"),
         (last_input, None, "state"),
         (running_sum, torch.zeros(4, 3), "state"),

@@ -17,12 +17,14 @@ _CPU = torch.device("cpu")
 class Call:
     """`entry` is the last entry that has found its inputs in it, and `values` its prologue's."""
 
-    __slots__ = ("arguments", "entry", "flags", "keywords", "settings", "values")
+    __slots__ = ("arguments", "entry", "flags", "keywords", "only", "settings", "values")
     entry: Any
     values: list[Any]
 
     def __init__(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         self.arguments, self.keywords = (target, *args, *kwargs.values()), tuple(kwargs)
+        # The one entry that is to be tried, if not all are.
+        self.only: Any = None
         device = torch.get_default_device() if private.is_function_mode_on() else _CPU
         own = scopes.current_settings(torch.is_grad_enabled())
         self.settings = (*own, torch.is_inference_mode_enabled(), device)

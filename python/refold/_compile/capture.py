@@ -183,6 +183,8 @@ class _Capture:
         by_storage = self._check_autograd()
         program = session.run(lambda: recorder.finish(self._outputs))
         self._check_writes(program, by_storage)
+        for literal in session.inputs.all:
+            found.steps[literal.name] = prologue.constant(literal.example)
         kept: list[Any] = []
         guards = walk.footprint.seal(list(prologue.wanted), kept), kept, walk.sources
         scripts = prologue, epilogue, result_step

@@ -105,6 +105,7 @@ class Entry:
         self.locks: list[Any] = []
         # It reads a number and writes it back, so calls take turns.
         self.is_exclusive = False
+        self.operator_count = 0
         # By the prologue's step that guards a number: its path, the line, its position and value.
         self.number_uses: dict[int, tuple[str, str, int, Any]] = {}
 
@@ -116,6 +117,8 @@ class Entry:
 
     def find(self, call: Call) -> tuple | None:
         """The tensors and integers whose sizes the cache is to check, if all else holds."""
+        if call.only is not None and call.only is not self:
+            return None
         is_alike = call.keywords == self._keywords and call.settings == self._settings
         if not is_alike or call.flags != self._flags:
             return None

@@ -12,6 +12,7 @@ class Fingerprint(NamedTuple):
 
     digest: bytes
     inputs: list[str]
+    node_count: int
 
 
 def fingerprint(
@@ -20,6 +21,7 @@ def fingerprint(
     """Inputs count in the order of their first use, so those that no node takes do not."""
     store, parts, inputs = program.store, list[Any](), list[str]()
     numbers: dict[Any, int] = {}
+    counts: list[int] = []
     metas: dict[int, int] = {}
     storages: dict[int, int] = {}
 
@@ -44,6 +46,7 @@ def fingerprint(
 
     def add_graph(number: int) -> None:
         given, nodes, outputs = program.graph(number)
+        counts.append(len(nodes))
         for value in given:
             if number != program.root:
                 define(value)
@@ -63,4 +66,6 @@ def fingerprint(
     guards = [guard[:2] for guard in store.guards()]
     ranges = [(name, *limits) for name, _, *limits in store.symbols()]
     text = repr((parts, scopes, guards, ranges, settings))
-    return Fingerprint(hashlib.sha256(text.encode(errors="surrogatepass")).digest(), inputs)
+    return Fingerprint(
+        hashlib.sha256(text.encode(errors="surrogatepass")).digest(), inputs, sum(counts)
+    )

@@ -15,12 +15,15 @@ import torch
 from torch import nn
 
 from refold import _core
+from refold._compile import obstacles
+from refold._compile.advice import advice_for
 from refold._compile.backend import Backend
 from refold._compile.call import Call, why_intercepted
 from refold._compile.capture import Captured, capture
 from refold._compile.entry import Entry, picker
 from refold._compile.inner import ReportingInner
 from refold._compile.lowering import Lowered, lower
+from refold._compile.obstacles import Obstacles, Otherwise, Runner
 from refold._compile.progress import Progress
 from refold._report import logs, recording
 from refold._state import diversions
@@ -34,6 +37,7 @@ from refold._trace.strict import Restart, RunsOnceEagerly
 
 # Each keeps its guards, and a miss tries them all.
 _MOST_TRACES_WITHOUT_A_COMPILE = 32
+_MOST_FAVOURITES = 4096
 _MOST_RESTARTS = 8
 _BACKEND_MIN_NODES = 16
 
@@ -86,6 +90,10 @@ def _warn_of_old_python() -> None:
     warnings.warn(message, stacklevel=stacks.depth_of_user())
 
 
+def _eagerly(target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    return target(*args, **kwargs)
+
+
 def _kind_of(call: Call) -> object:
     """Calls of one kind are taken to meet the same obstacle."""
     target = call.arguments[0]
@@ -120,14 +128,43 @@ def _hold_for(conditions: list[str], draft: _core.Draft) -> bool:
         return False
 
 
-class Compiled:
-    def __init__(self, target: Callable[..., Any], options: Options) -> None:
-        self._target, self._options = target, options
-        function = target.forward if isinstance(target, nn.Module) else target
-        kind = type(target).__name__
-        self._name = (
-            kind if isinstance(target, nn.Module) else getattr(target, "__qualname__", kind)
+class _Family:
+    """What a compiled function shares with the modules that are compiled beneath its obstacles."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        # By a program's digest: its code, and the positions of the inputs that this takes.
+        self.programs: dict[bytes, list[tuple[Lowered, list[int]]]] = {}
+
+    def for_child(self, module: nn.Module, name: str, otherwise: Otherwise) -> Runner:
+        return Compiled(module, self.options, (self, name, otherwise)).run
+
+    def with_dynamo(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        options = self.options
+        backend = Backend(options.inner, _BACKEND_MIN_NODES, (), split=True)
+        return torch.compile(
+            function, backend=backend, dynamic=options.dynamic, **options.for_inner()
         )
+
+
+class Compiled:
+    """A child's is called by `run`, with each module of its site in turn as the target."""
+
+    def __init__(
+        self,
+        target: Callable[..., Any],
+        options: Options,
+        as_child: tuple[_Family, str, Otherwise] | None = None,
+    ) -> None:
+        self._options = options
+        function = target.forward if isinstance(target, nn.Module) else target
+        if as_child is None:
+            kind, self._target, self._family = type(target).__name__, target, _Family(options)
+            is_module = isinstance(target, nn.Module)
+            self._name = kind if is_module else getattr(target, "__qualname__", kind)
+            self._otherwise: Otherwise = Obstacles(self._name, self._family).run
+        else:
+            self._family, self._name, self._otherwise = as_child
         self._parameters = _parameter_names(function)
         code = getattr(inspect.unwrap(function), "__code__", None)
         self._cache = _core.FunctionCache(
@@ -140,13 +177,14 @@ class Compiled:
         )
         # The cache only borrows them.
         self._entries: list[Entry] = []
-        # By a program's digest: its code, and the positions of the inputs that this takes.
-        self._programs: dict[bytes, list[tuple[Lowered, list[int]]]] = {}
         self._compile_count = 0
         # It is held for a look at the cache and for a trace, and not for a compile.
         self._lock = threading.RLock()
         self._is_compiling = self._is_full = self._has_been_called = False
-        self._refused: list[object] = []
+        # The kinds of call that have met an obstacle, and its description.
+        self._refused: list[tuple[object, str]] = []
+        # By the id of a target's module: the entry that has fitted it last.
+        self._favourites: dict[int, Entry] = {}
         self._warned: set[str] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -155,73 +193,101 @@ class Compiled:
                 with session.watch.paused():
                     session.walk.footprint.add_root(self._name, self._target, Use.ANY)
             return self._target(*args, **kwargs)
+        return self.run(self._target, args, kwargs)
+
+    def run(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if obstacles.thread.router is not None:
+            with obstacles.unrouted():
+                return self.run(target, args, kwargs)
         stance = private.stance()
         if stance == "force_eager":
-            return self._target(*args, **kwargs)
+            return target(*args, **kwargs)
         if reason := why_intercepted():
-            self._give_up(f"refold cannot compile {reason}", "it runs uncompiled")
-            return self._target(*args, **kwargs)
-        call = Call(self._target, args, kwargs)
+            self._run_uncompiled(f"refold cannot compile {reason}")
+            return target(*args, **kwargs)
+        call = Call(target, args, kwargs)
         with self._lock:
-            artifact = self._cache.find(call.settings, call)
+            artifact = self._find(call)
             if artifact and call.entry.is_exclusive:
                 with contextlib.ExitStack() as held:
                     locks = call.entry.locks
                     for lock in locks:
                         held.enter_context(lock)
-                    artifact = self._cache.find(call.settings, call) if locks else artifact
-                    if artifact:
+                    if artifact := self._find(call) if locks else artifact:
                         return artifact(call)
         if artifact:
             return artifact(call)
-        return self._after_miss(call, stance)(*args, **kwargs)
+        return self._after_miss(call, stance)(target, args, kwargs)
 
-    def _after_miss(self, call: Call, stance: str) -> Callable[..., Any]:
+    def _find(self, call: Call) -> _core.Artifact | None:
+        """Layers that read their own index have an entry each, so theirs is tried first."""
+        owner = id(getattr(call.arguments[0], "__self__", None))
+        call.only = self._favourites.get(owner) if len(self._favourites) > 1 else None
+        artifact = self._cache.find(call.settings, call)
+        if artifact is None and call.only is not None:
+            call.only = None
+            artifact = self._cache.find(call.settings, call)
+        call.only = None
+        if artifact is not None:
+            if len(self._favourites) < _MOST_FAVOURITES:
+                self._favourites[owner] = call.entry
+            if count := obstacles.thread.count:
+                count.compiled += call.entry.operator_count
+        return artifact
+
+    def _after_miss(self, call: Call, stance: str) -> Runner:
         """What is to take the call."""
         is_first, self._has_been_called = not self._has_been_called, True
         if stance == "eager_on_recompile" or (is_first and stance.endswith("eager_then_compile")):
-            return self._target
+            return _eagerly
         if not HAS_MONITORING:
-            _warn_of_old_python()
-            return self._run_in_pytorch
-        if _kind_of(call) in self._refused or len(self._refused) > self._options.recompile_limit:
-            return self._run_in_pytorch
+            return self._in_dynamo
+        kind = _kind_of(call)
+        is_hopeless = len(self._refused) > self._options.recompile_limit
+        if obstacle := next((why for it, why in self._refused if is_hopeless or it == kind), ""):
+            return functools.partial(self._otherwise, obstacle)
         logs.connect()
         warn_if_untested()
         with private.compile_lock:
             if self._is_compiling or self._is_full or diversions.is_tracing():
-                return self._target
-            with self._lock:
-                artifact = self._cache.find(call.settings, call)
+                return _eagerly
+            if self._holds(call):
+                return self.run
             self._is_compiling = True
             try:
-                if artifact is None:
-                    return self._make_entry(call, stance)
+                return self._make_entry(call, stance)
             finally:
                 self._is_compiling = False
-        return self
 
-    def _make_entry(self, call: Call, stance: str) -> Callable[..., Any]:
+    def _holds(self, call: Call) -> bool:
+        """Another thread may have compiled it, or changed the state, in the meantime."""
+        with self._lock:
+            return self._cache.find(call.settings, call) is not None
+
+    def _make_entry(self, call: Call, stance: str) -> Runner:
         progress = Progress(self._name)
         try:
             with progress.shown():
-                artifact = self._trace_and_compile(call, stance, progress)
-        except CannotFollow as reason:
-            run = self._fall_back(str(reason))
-            self._refused.append(_kind_of(call))
-            return run
+                self._is_full = self._trace_and_compile(call, stance, progress) is None
+        except CannotFollow as obstacle:
+            if self._options.fullgraph:
+                raise _core.TraceError(f"{obstacle}. {advice_for(str(obstacle)).text}") from None
+            self._refused.append((_kind_of(call), str(obstacle)))
+            return functools.partial(self._otherwise, str(obstacle))
         except _TraceRaisedError as raised:
             return functools.partial(self._blame, _kind_of(call), str(raised))
         except (NoEvents, RunsOnceEagerly) as reason:
             _core.log(f"{self._name} runs uncompiled this time: {reason}")
-            return self._target
-        self._is_full = artifact is None
-        if artifact is None:
-            return self._target
-        # Others may have changed the state while this call was compiling.
-        with self._lock:
-            holds = self._cache.find(call.settings, call)
-        return self if holds else self._target
+            return _eagerly
+        if self._is_full:
+            limit = f"has reached its recompile limit of {self._options.recompile_limit}"
+            advice = "Raise recompile_limit, or see the recompiles above"
+            recording.note_obstacle(self._name, f"{self._name} {limit}. {advice}")
+        elif self._holds(call):
+            return self.run
+        else:
+            _core.log(f"{self._name} runs uncompiled this time, since its state has changed")
+        return _eagerly
 
     def _trace(self, call: Call) -> tuple[_core.Draft, Captured]:
         count = len(call.arguments) - len(call.keywords) - 1
@@ -252,7 +318,7 @@ class Compiled:
 
         def use(lowered: Lowered, positions: list[int]) -> None:
             _guard_sizes(draft, captured, lowered.conditions)
-            entry.compiled = lowered.run
+            entry.compiled, entry.operator_count = lowered.run, mark.node_count
             entry.operands = picker(captured.steps[mark.inputs[at]] for at in positions)
             self._entries.append(entry)
 
@@ -261,13 +327,15 @@ class Compiled:
                 lowered = self._compile(draft, captured, seconds, progress)
             positions = {name: at for at, name in enumerate(mark.inputs)}
             made = lowered, [positions[name] for name in lowered.inputs]
-            self._programs.setdefault(mark.digest, []).append(made)
+            self._family.programs.setdefault(mark.digest, []).append(made)
             self._compile_count += 1
             use(*made)
 
-        for made in self._programs.get(mark.digest, ()):
+        for made in self._family.programs.get(mark.digest, ()):
             if _hold_for(made[0].conditions, draft):
-                if len(self._entries) - self._compile_count >= _MOST_TRACES_WITHOUT_A_COMPILE:
+                if len(self._entries) - self._compile_count >= _MOST_TRACES_WITHOUT_A_COMPILE * max(
+                    len(self._favourites), 1
+                ):
                     raise CannotFollow(
                         f"refold cannot trace a state that keeps changing: {draft.why_missed()}"
                     )
@@ -301,38 +369,22 @@ class Compiled:
             progress,
         )
 
-    def _blame(self, kind: object, error: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _blame(self, kind: object, error: str, target: Any, args: tuple, kwargs: dict) -> Any:
         """If the fault is the model's, the user gets the error that it raises on real tensors."""
-        result = self._target(*args, **kwargs)
-        with self._lock, recording.graph(self._name):
-            self._fall_back(f"refold cannot trace code that raises {error}")
-            self._refused.append(kind)
+        result = target(*args, **kwargs)
+        self._refused.append((kind, f"refold cannot trace code that raises {error}"))
         return result
 
-    def _give_up(self, reason: str, instead: str) -> None:
+    def _run_uncompiled(self, reason: str) -> None:
         if self._options.fullgraph:
-            raise _core.TraceError(reason) from None
+            raise _core.TraceError(reason)
         if reason not in self._warned:
             self._warned.add(reason)
-            with recording.graph(self._name):
-                recording.note_fallback(reason)
-            warnings.warn(f"{reason}, so {instead}", stacklevel=stacks.depth_of_user())
-
-    def _fall_back(self, reason: str) -> Callable[..., Any]:
-        self._give_up(reason, "torch.compile is used, which is slower to compile")
-        return self._run_in_pytorch
+            message = f"{reason}, so it runs uncompiled. Compile the function around it instead"
+            recording.note_obstacle(self._name, message)
+            warnings.warn(message, stacklevel=stacks.depth_of_user())
 
     @functools.cached_property
-    def _in_pytorch(self) -> Callable[..., Any]:
-        backend = Backend(self._options.inner, _BACKEND_MIN_NODES, (), split=True)
-        return torch.compile(
-            self._target,
-            backend=backend,
-            dynamic=self._options.dynamic,
-            **self._options.for_inner(),
-        )
-
-    def _run_in_pytorch(self, /, *args: Any, **kwargs: Any) -> Any:
-        # By default, Dynamo runs stale code after a hook is added.
-        with private.dynamo_config.patch(skip_nnmodule_hook_guards=False):
-            return self._in_pytorch(*args, **kwargs)
+    def _in_dynamo(self) -> Runner:
+        _warn_of_old_python()
+        return obstacles.with_dynamo(self._name, self._family)

@@ -199,6 +199,12 @@ def note_fallback(reason: str) -> None:
         _thread.graph.fallbacks.append(reason)
 
 
+def note_obstacle(name: str, message: str) -> None:
+    """What a compiled function leaves uncompiled is no graph, and gets a report of its own."""
+    with _handling(None), graph(name):
+        note_fallback(message)
+
+
 def note_recompile(reason: str) -> None:
     if _thread.graph is not None:
         _thread.graph.recompiles.append(reason)

@@ -4,8 +4,6 @@ Neither changes what any name refers to, and any other thread goes straight on t
 """
 
 import contextlib
-import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -44,23 +42,31 @@ def hooked(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]
 
 def _refold_diversion(*args: Any, **kwargs: Any) -> Any:
     route: Any = "the route"
-    handler = route.handler
-    if handler is not None and route.applies():
-        return handler(route.original, *args, **kwargs)
+    for handler, applies in route.handlers:
+        if applies():
+            return handler(route.original, *args, **kwargs)
     return route.original(*args, **kwargs)
 
 
-def original_of(function: Any) -> Any:
-    made = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    made.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(made, function)
-
-
-@dataclasses.dataclass(eq=False)
 class _Route:
-    original: Callable[..., Any]
-    handler: Callable[..., Any] | None
-    applies: Callable[[], bool]
+    """`handlers` has the latest first."""
+
+    def __init__(self, function: Any) -> None:
+        self.code, template = function.__code__, _refold_diversion.__code__
+        original = FunctionType(self.code, function.__globals__, None, function.__defaults__)
+        original.__kwdefaults__ = function.__kwdefaults__
+        self.original = original
+        self.handlers: tuple[tuple[Callable[..., Any], Callable[[], bool]], ...] = ()
+        # Logging passes over the frames of its own file when it looks for the caller.
+        self.diversion = template.replace(
+            co_consts=tuple(self if it == "the route" else it for it in template.co_consts),
+            co_filename=self.code.co_filename,
+            co_firstlineno=self.code.co_firstlineno,
+        )
+
+
+_routes: dict[Any, _Route] = {}
+_routes_lock = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -68,17 +74,17 @@ def diverted(
     function: Any, handler: Callable[..., Any], applies: Callable[[], bool]
 ) -> Iterator[None]:
     """For a Python function without a closure: calls `handler(original, ...)` where it applies."""
-    code, route = function.__code__, _Route(original_of(function), handler, applies)
-    template = _refold_diversion.__code__
-    # Logging passes over the frames of its own file when it looks for the caller.
-    function.__code__ = template.replace(
-        co_consts=tuple(route if it == "the route" else it for it in template.co_consts),
-        co_filename=code.co_filename,
-        co_firstlineno=code.co_firstlineno,
-    )
+    own = handler, applies
+    with _routes_lock:
+        route = _routes.get(function)
+        if route is None or not (route.handlers or function.__code__ is route.code):
+            route = _routes[function] = _Route(function)
+        route.handlers = own, *route.handlers
+        function.__code__ = route.diversion
     try:
         yield
     finally:
-        function.__code__ = code
-        # A call that is still on its way must not keep the trace alive, or reach it.
-        route.handler, route.applies = None, bool
+        with _routes_lock:
+            route.handlers = tuple(it for it in route.handlers if it is not own)
+            if not route.handlers:
+                function.__code__ = route.code

@@ -308,7 +308,10 @@ def of_class(kind: type) -> Layout:
         return Layout(Match.STRUCTURE, own)
     if issubclass(kind, tuple):
         return Layout(Match.TUPLE, own, base, Contents.SEQUENCE, tuple.__iter__)
-    parts = tuple(Field(name, getattr(base, name).__get__) for name in _PARTS.get(base, ()))
+    parts = tuple(
+        Field(None if name == "__self__" else name, vars(base)[name].__get__)
+        for name in _PARTS.get(base, ())
+    )
     if base in _CONTAINERS:
         plain = () if kind is collections.OrderedDict else own
         return Layout(Match.STRUCTURE, parts + plain, base, *_CONTAINERS[base])

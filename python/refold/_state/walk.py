@@ -68,6 +68,8 @@ class Walk:
         return self.footprint.path(node) if node >= 0 else None
 
     def path_in(self, change: writes.Change, key: Any) -> str:
+        if key is None:
+            return self.footprint.path(change.node)
         return self.footprint.path_in(change.node, key, isinstance(change.layout, Field))
 
     def locate(self, frame: FrameType | None) -> None:

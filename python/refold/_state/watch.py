@@ -18,6 +18,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from refold import _core
 from refold._state import bytecode, code_levels, layouts
@@ -71,6 +72,8 @@ class Watch:
         self.on_start: dict[int | str, Callable[[FrameType], None]] = {
             id(private.find_and_load.__code__): self._begin_import,
             id(importlib.import_module.__code__): self._begin_import,
+            # It takes the next of the process's numbers, which is never to be given back.
+            id(RemovableHandle.__init__.__code__): self.run_outside,
             id(nn.Module.__setattr__.__code__): self._cover,
             id(nn.Module.register_buffer.__code__): self._cover,
         }

@@ -114,7 +114,7 @@ def _in_sequence(change: Change, base: Any) -> Iterator[Write]:
     container, now = change.container, [value for _, value in change.after]
     if not change.is_rewritten:
         undo = functools.partial(_remove, base, container, change.own)
-        places = [(len(now), _NOTHING, it) for it in change.own]
+        places = [(None, _NOTHING, it) for it in change.own]
         yield Write(change, extend(base), container, None, change.own, undo, places)
         return
     before = change.before + [_NOTHING] * (len(now) - len(change.before))

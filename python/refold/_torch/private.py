@@ -6,8 +6,11 @@ before their first use, and tests/python/test_private.py checks what each name d
 """
 
 import contextlib
+import functools
+import inspect
 import os
 import pkgutil
+import types
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -190,6 +193,9 @@ NAMES = {
     "is_function_mode_on": "torch._C:_is_torch_function_mode_enabled",
     "is_jit_tracing": "torch._C:_is_tracing",
     "FunctionBase": "torch._C:_FunctionBase",
+    "slow_forward": "torch.nn:Module._slow_forward",
+    "models_random": "torch._dynamo.variables:RandomVariable.is_supported_random_obj",
+    "without_top_function_mode": "torch.overrides:_pop_mode_temporarily",
     "call_module": "torch.nn:Module._wrapped_call_impl",
     "compile_control_flow": "torch._higher_order_ops.utils:_hop_compile_and_call",
     "infer_lazy_parameters": "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
@@ -445,6 +451,31 @@ def buffers(module: Any) -> dict[str, Any]:
 
 def unsaved_buffers(module: Any) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def own_call_of(module: Any) -> Any:
+    """What runs its hooks and its `forward`. None if its `compile` method has been called."""
+    return module._call_impl if module._compiled_call_impl is None else None
+
+
+def has_hooks(module: Any) -> bool:
+    shared = vars(torch.nn.modules.module)
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, name) or shared[f"_global{name}"] for name in tables)
+
+
+@functools.cache
+def call_with_slow_forward() -> Any:
+    """As calling a module, but it reaches `forward` by way of a function that can be diverted."""
+    call = torch.nn.Module._call_impl
+    names = tuple("_slow_forward" if it == "forward" else it for it in call.__code__.co_names)
+    return types.FunctionType(call.__code__.replace(co_names=names), call.__globals__)
+
+
+@functools.cache
+def checkpoint() -> Any:
+    """Inside its decorator."""
+    return inspect.unwrap(pkgutil.resolve_name("torch.utils.checkpoint:checkpoint"))
 
 
 def stance() -> str:

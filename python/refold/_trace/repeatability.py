@@ -129,7 +129,9 @@ class _TwoCalls:
 
     def _call_twice(self, first: tuple, second: tuple) -> None:
         session, self.results = self._session, []
+        scope = session.scopes.current
         for arguments in (first, second):
+            torch.set_grad_enabled(scope.grad_enabled)
             self.split = session.recorder.restart()
             *result, writes = session.call_module_once(*arguments)
             self.results.append(result)

@@ -130,6 +130,8 @@ class Session:
             scope = self.scopes.current
             with self.intercepting():
                 result = function(*args, **kwargs)
+            if self.watch.watcher.has_raised() and self.failure is None:
+                self.cannot_follow("code that has caught an error of refold's own")
             if self.scopes.current != scope and not self.is_export:
                 self.cannot_follow("a change to grad mode or autocast that outlasts the call")
             return result

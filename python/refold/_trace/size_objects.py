@@ -17,11 +17,15 @@ def value_of(size: Any) -> Any:
     return size.node.pytype(size.node.guard_int())
 
 
+def _inherited(size: Any, name: str) -> Any:
+    return getattr(super(type(size), size), name)
+
+
 def _comparison(name: str) -> Callable[..., Any]:
     def method(self: Any, other: Any) -> Any:
         if isinstance(other, Varying):
             return NotImplemented
-        result = getattr(super(_AsNumber, self), name)(other)
+        result = _inherited(self, name)(other)
         # So that it is `True` or `False` itself. One that depends on data may be for a check.
         is_decided = isinstance(result, torch.SymBool) and result.node.has_hint()
         return bool(result) if is_decided and is_watched(sys._getframe(1)) else result
@@ -32,12 +36,15 @@ def _comparison(name: str) -> Callable[..., Any]:
 def _leaving_to_varying(name: str) -> Callable[..., Any]:
     def method(self: Any, other: Any) -> Any:
         is_theirs = isinstance(other, Varying)
-        return NotImplemented if is_theirs else getattr(super(_AsNumber, self), name)(other)
+        return NotImplemented if is_theirs else _inherited(self, name)(other)
 
     return method
 
 
 class _AsNumber:
+    """No base class: an object can be given another class only if that has the same bases."""
+
+    __slots__ = ()
     node: Any
 
     @property  # type: ignore[misc]
@@ -45,10 +52,10 @@ class _AsNumber:
         return self.node.pytype if is_watched(sys._getframe(1)) else type(self)
 
     def __hash__(self) -> int:
-        return hash(value_of(self)) if is_watched(sys._getframe(1)) else super().__hash__()
+        return hash(value_of(self)) if is_watched(sys._getframe(1)) else _inherited(self, "__hash__")()
 
     def __repr__(self) -> str:
-        return repr(value_of(self)) if is_watched(sys._getframe(1)) else super().__repr__()
+        return repr(value_of(self)) if is_watched(sys._getframe(1)) else _inherited(self, "__repr__")()
 
     def __format__(self, spec: str) -> str:
         frame, session = sys._getframe(1), patches.thread.session
@@ -58,7 +65,7 @@ class _AsNumber:
 
     def __round__(self, digits: Any = None) -> Any:
         if digits is None:
-            return super().__round__()  # type: ignore[misc]
+            return _inherited(self, "__round__")()
         return round(value_of(self), operator.index(digits))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
@@ -79,15 +86,10 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(_AsNumber, f"__{_name}__", _leaving_to_varying(f"__{_name}__"))
 
 
-class SymbolicSize(_AsNumber, torch.SymInt):
-    pass
-
-
-class SymbolicRatio(_AsNumber, torch.SymFloat):
-    pass
-
-
-_CLASSES = {torch.SymInt: SymbolicSize, torch.SymFloat: SymbolicRatio}
+_CLASSES = {
+    base: type(f"Symbolic{name}", (base,), dict(vars(_AsNumber)))
+    for base, name in ((torch.SymInt, "Size"), (torch.SymFloat, "Ratio"))
+}
 _SET_CLASS = vars(object)["__class__"].__set__
 INITIALISERS = tuple(kind.__init__ for kind in _CLASSES)
 

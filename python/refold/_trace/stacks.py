@@ -103,7 +103,7 @@ class FoundModules(ModuleStacks):
 
     def _paths_of(self, module: torch.nn.Module) -> list[str]:
         path = self._path_of(module)
-        return [] if path is None else [path.removeprefix("__self__").removeprefix(".")]
+        return [] if path is None else [path]
 
 
 def modules_in(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:

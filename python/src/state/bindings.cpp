@@ -71,6 +71,7 @@ void bind_state(nanobind::module_& module) {
       .def("pause", &Watcher::pause)
       .def("resume", &Watcher::resume)
       .def("is_paused", &Watcher::is_paused)
+      .def("has_raised", &Watcher::has_raised)
       .def("starts", &Watcher::starts)
       .def("stop", &Watcher::stop)
       // As `sys.monitoring` calls them.

@@ -55,7 +55,6 @@ NodeId Footprint::find(nb::handle object) const {
 }
 
 std::string Footprint::path_in(NodeId node, nb::handle key, bool is_field) const {
-  if (is_field && key.is_none()) return path(node);
   const bool is_attribute = is_field || nodes_.at(node).is_attributes;
   return path_to(Step::to(node, is_attribute ? Style::attribute : Style::item, key), steps_);
 }
@@ -190,6 +189,8 @@ Step Footprint::step_to(const Record& record, size_t at) const {
   if (record.owner == no_node) return Step::to(no_node, Style::root, record.label);
   if (record.field != nullptr) {
     const nb::handle label = record.field->label;
+    // A closure's variable is known by its own name.
+    if (PyTuple_Check(record.field->trigger.ptr())) return Step::to(no_node, Style::root, label);
     return Step::to(record.owner, label.is_none() ? Style::hidden : Style::attribute, label);
   }
   const nb::object& key = record.items[at].key;

@@ -81,6 +81,7 @@ void Watcher::before_write(NodeId node) {
 
 void Watcher::on_start(nb::handle code, nb::handle given) {
   if (!is_active()) return;
+  const NotesRaise noting(*this);
   ++starts_;
   Code& known = code_for(code);
   if (known.level != Level::watched && known.on_start.is_none()) return;
@@ -99,6 +100,7 @@ void Watcher::on_start(nb::handle code, nb::handle given) {
 
 nb::object Watcher::on_instruction(nb::handle frame, int offset) {
   if (!is_active()) return nb::none();
+  const NotesRaise noting(*this);
   const bool follows_store = has_stored_;
   finish_store();
   Code& known = code_for(code_of(frame));
@@ -154,6 +156,7 @@ nb::object Watcher::action_for(nb::handle callable, nb::handle self, Level level
 
 void Watcher::on_call(nb::handle frame, nb::handle callable, nb::handle first) {
   if (callable.type().is(function_type_) || !is_active()) return;
+  const NotesRaise noting(*this);
   finish_store();
   nb::object function = nb::borrow(callable);
   nb::object operand = nb::borrow(first);
@@ -194,6 +197,7 @@ void Watcher::on_call(nb::handle frame, nb::handle callable, nb::handle first) {
 
 void Watcher::on_native_return(nb::handle frame) {
   if (!is_active() || open_calls_.empty() || open_calls_.back().frame != frame.ptr()) return;
+  const NotesRaise noting(*this);
   const OpenCall call = std::move(open_calls_.back());
   open_calls_.pop_back();
   const Pause paused;

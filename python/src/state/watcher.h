@@ -4,6 +4,7 @@
 
 #include <tsl/robin_map.h>
 
+#include <exception>
 #include <map>
 #include <thread>
 
@@ -32,6 +33,9 @@ class Watcher {
   /// Counts the calls of Python functions, which shows whether events come at all.
   size_t starts() const { return starts_; }
 
+  /// Whether an event has raised. The model may have caught that, and gone on unwatched.
+  bool has_raised() const { return has_raised_; }
+
   /// `frame` is null for the running one.
   void on_start(nb::handle code, nb::handle frame);
   nb::object on_instruction(nb::handle frame, int offset);
@@ -59,6 +63,18 @@ class Watcher {
     nb::object afterwards;
   };
 
+  class NotesRaise {
+   public:
+    explicit NotesRaise(Watcher& watcher) : watcher_(watcher) {}
+    ~NotesRaise() { watcher_.has_raised_ |= std::uncaught_exceptions() > before_; }
+    NotesRaise(const NotesRaise&) = delete;
+    NotesRaise& operator=(const NotesRaise&) = delete;
+
+   private:
+    Watcher& watcher_;
+    int before_ = std::uncaught_exceptions();
+  };
+
   bool is_active() const { return pauses_ == 0 && std::this_thread::get_id() == thread_; }
   Code& code_for(nb::handle code);
   nb::object action_for(nb::handle callable, nb::handle self, Level level);
@@ -70,6 +86,7 @@ class Watcher {
   Watcher* outer_ = nullptr;
   std::thread::id thread_;
   int pauses_ = 0;
+  bool has_raised_ = false;
   size_t starts_ = 0;
   std::deque<Code> codes_;
   tsl::robin_map<PyObject*, Code*> code_numbers_;
