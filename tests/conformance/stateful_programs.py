@@ -180,7 +180,7 @@ def _statement(chance):
     return chance.choice(
         [
             f"x = (x * {number}).tanh()",
-            f"x = ({number} - x).sin()",
+            f"x = ({number} * 1 - x).sin()",
             f"x = x.cos() if {number} > 1 else x + 1",
             f"x = x + isinstance({number}, int)",
             f"x = x + x[: int({number}) % 3].sum()",
