@@ -246,6 +246,20 @@ TEST(Functions, AResultThatNoGradientReachesIsDetached) {
   EXPECT_THAT(detached("aten.neg"), IsEmpty());
 }
 
+TEST(Exported, AResultThatNoGradientWouldReachStaysOutside) {
+  const auto is_refused = [](const std::string& use) {
+    const std::string layers = repeated(layer_with("m$ = aten.abs(d$); l$ = aten.sqrt(m$)"), 4);
+    const TextProgram parsed(
+        model_of(layers + "all = aten.cat([l0, l1, l2, l3]); k = " + use + "\n", 4) + ", k");
+    const Plan plan = plan_folding(parsed.program, propagate(parsed.program), Target::exported());
+    return std::ranges::count(apply(parsed.program, plan).analysis.refusals,
+                              RefusalReason::partial_gradient, &Refusal::reason) > 0;
+  };
+  EXPECT_TRUE(is_refused("aten.detach(all)"));
+  EXPECT_TRUE(is_refused("aten.argmax(all)"));
+  EXPECT_FALSE(is_refused("aten.neg(all)"));
+}
+
 TEST(Functions, CopiesMayDifferInTheirSymbolsButNotInWhichAreEqual) {
   const auto calls = [](const Target& target, const std::string& last_values) {
     std::string inputs = repeated("symbol n$(hint=3, min=2); input k$: float32[n$, 4]", 4) +

@@ -10,6 +10,7 @@ namespace refold::detail {
 void Planner::plan_inner_graphs(Draft& draft) {
   const KnownGraph known{program_.graph(draft.planned.source), draft.facts};
   const Place& place = draft.place;
+  std::optional<GradientPaths> paths;
   for (uint32_t at = 0; at < known.graph.nodes().size(); ++at) {
     const NodeId id{at};
     const Node& node = known.graph.node(id);
@@ -20,13 +21,20 @@ void Planner::plan_inner_graphs(Draft& draft) {
     }
     const bool is_scope = node.op->higher_order == HigherOrder::set_grad_enabled ||
                           node.op->higher_order == HigherOrder::autocast;
+    std::vector<uint32_t> unreached;
+    if (is_scope && target_.may_be_trained) {
+      if (!paths) paths.emplace(program_.context(), known, place.settings, place.unreached_outputs);
+      for (uint32_t result = 0; result < node.result_count; ++result) {
+        if (!paths->is_reached(node.result(result))) unreached.push_back(result);
+      }
+    }
     const std::span<const Operand> operands = known.graph.operands(node);
     for (uint32_t operand = 0; operand < operands.size(); ++operand) {
       if (operands[operand].kind() != Operand::Kind::graph) continue;
       PlannedGraph inner =
           plan_given(operands[operand].graph(), inner_inputs(program_.context(), known, id),
                      {inner_settings(program_.context(), known, id), place.depth, ++places_,
-                      place.is_searched && is_scope, place.is_explained});
+                      place.is_searched && is_scope, place.is_explained, unreached});
       if (!is_unchanged(inner))
         draft.planned.replaced.push_back({{at, operand}, finish(std::move(inner))});
     }

@@ -119,7 +119,10 @@ bool Planner::search_once(Draft& draft, bool is_first) {
 
   report_progress("finding repeats", is_first ? 0.1 : 0.9, place);
   NodeSequence nodes(table_.shapes(), program_, known, target_, options_.lift_numbers);
-  const Safety safety(nodes, target_, options_);
+  std::optional<GradientPaths> paths;
+  if (target_.may_be_trained)
+    paths.emplace(program_.context(), known, place.settings, place.unreached_outputs);
+  const Safety safety(nodes, target_, options_, std::move(paths));
   if (!safety.obstacle().empty()) {
     plan_.obstacle = safety.obstacle();
     return false;

@@ -25,6 +25,8 @@ class Planner {
     /// False in a branch or a loop, where regions are merged but not looked for.
     bool is_searched = true;
     bool is_explained = true;
+    /// The outputs to which the caller sends no gradient.
+    std::vector<uint32_t> unreached_outputs{};
   };
 
   /// A graph that is being planned, with the facts of its source.

@@ -27,8 +27,13 @@ std::vector<ValueId> results_of_copy(const NodeSequence& nodes, const Copies& co
 
 }  // namespace
 
-Safety::Safety(const NodeSequence& nodes, const Target& target, const FoldOptions& options)
-    : nodes_(nodes), target_(target), options_(options), seals_(find_seals(nodes, target)) {
+Safety::Safety(const NodeSequence& nodes, const Target& target, const FoldOptions& options,
+               std::optional<GradientPaths> paths)
+    : nodes_(nodes),
+      target_(target),
+      options_(options),
+      seals_(find_seals(nodes, target)),
+      paths_(std::move(paths)) {
   if (target.is_differentiated) gradients_.emplace(nodes);
 }
 
@@ -54,8 +59,26 @@ std::optional<Objection> Safety::remove_sealed_copies(EqualCopies& copies) const
 }
 
 std::vector<Objection> Safety::objections(const EqualCopies& copies) const {
-  const std::vector<Objection> found = find_objections(nodes_, target_, seals_, copies);
-  return found.empty() ? partial_gradients(copies) : found;
+  std::vector<Objection> found = find_objections(nodes_, target_, seals_, copies);
+  if (!found.empty()) return found;
+  return paths_ ? dead_ends(copies) : partial_gradients(copies);
+}
+
+// A compiled body takes a missing gradient for zero, which becomes NaN behind a `sqrt`. If no
+// result gets one, its backward pass never runs.
+std::vector<Objection> Safety::dead_ends(const EqualCopies& copies) const {
+  const std::vector<ValueId> outputs = nodes_.outputs(copies);
+  for (size_t copy = 0; copy < copies.starts.size() && outputs.size() > 1; ++copy) {
+    const std::vector<ValueId> results = results_of_copy(nodes_, copies, copy, outputs);
+    const auto dead =
+        std::ranges::find_if(results, [&](ValueId it) { return paths_->is_dead_end(it); });
+    if (dead != results.end() &&
+        std::ranges::any_of(results, [&](ValueId it) { return paths_->is_reached(it); })) {
+      return {
+          {nodes_.defined_by(*dead) - 1 - copies.starts[copy], RefusalReason::partial_gradient}};
+    }
+  }
+  return {};
 }
 
 bool Safety::has_tensor_operand(const EqualCopies& copies) const {

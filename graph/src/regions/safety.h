@@ -2,6 +2,7 @@
 #pragma once
 
 #include "refold/graph/plan.h"
+#include "regions/gradient_paths.h"
 #include "regions/gradients.h"
 #include "regions/seals.h"
 
@@ -25,8 +26,9 @@ struct EqualCopies : Copies {
 
 class Safety {
  public:
-  /// All three must outlive it.
-  Safety(const NodeSequence& nodes, const Target& target, const FoldOptions& options);
+  /// The first three must outlive it. `paths` are for a target that may be trained.
+  Safety(const NodeSequence& nodes, const Target& target, const FoldOptions& options,
+         std::optional<GradientPaths> paths);
 
   const Target& target() const { return target_; }
   const std::string& obstacle() const { return seals_.obstacle; }
@@ -49,6 +51,7 @@ class Safety {
 
  private:
   void protect_gradients(std::span<const Run> runs, PlannedGraph& body) const;
+  std::vector<Objection> dead_ends(const EqualCopies& copies) const;
   std::vector<Objection> partial_gradients(const EqualCopies& copies) const;
   std::optional<size_t> partial_gradient(std::span<const ValueId> operands,
                                          std::span<const ValueId> results) const;
@@ -62,6 +65,7 @@ class Safety {
   const FoldOptions& options_;
   Seals seals_;
   std::optional<Gradients> gradients_;
+  std::optional<GradientPaths> paths_;
 };
 
 }  // namespace refold::detail

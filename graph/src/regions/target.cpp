@@ -12,7 +12,8 @@ std::string unless_freezing(const Compiler& compiler, std::string otherwise) {
 }  // namespace
 
 Target Target::exported() {
-  return {.has_ambient_state = true,
+  return {.may_be_trained = true,
+          .has_ambient_state = true,
           // Inductor reads such a result from the start of its storage.
           .returns_offsets = false,
           // Inductor would write over the operand when it reuses the result's buffer.
@@ -28,6 +29,7 @@ Target Target::one_graph(const Compiler& compiler) {
   target.obstacle = unless_freezing(
       compiler, compiler.writes_cpp_wrapper ? "the C++ wrapper refuses invoke_subgraph" : "");
   target.is_differentiated = compiler.trains;
+  target.may_be_trained = false;
   // Inductor reorders calls, since it does not see that they draw.
   target.holds_draws = !compiler.follows_eager_draws;
   target.holds_scopes = false;

@@ -71,10 +71,25 @@ def fold(program: Any, min_nodes: int, pure: Collection[str], lift_numbers: bool
             return _folded(program, described, plan, f"{min_nodes}{'n' * lift_numbers}")
 
 
+def _forbid_joint_graphs(module: fx.GraphModule, prefix: str) -> None:
+    """Inductor's gradients through `invoke_subgraph` are wrong under its default settings.
+
+    AOTAutograd refuses to differentiate a call whose results are said to need no gradient, as they
+    are in every exported program. Eager autograd and `torch.compile` do not look at that.
+    """
+    for name, body in module.named_modules():
+        if isinstance(body, fx.GraphModule) and name.rpartition(".")[2].startswith(prefix):
+            for result in body.graph.output_node().all_input_nodes:
+                example = result.meta.get("val", result.meta.get("example_value"))
+                if isinstance(example, torch.Tensor):
+                    result.meta["val"] = example.detach() if example.requires_grad else example
+
+
 def _folded(program: Any, described: Description, plan: _core.Plan, settings: str) -> Any:
     prefix = f"refold_{_digest(described)}_{settings}"
     identifiers = (f"{prefix}_{number}" for number in itertools.count())
     module = one_graph.apply(described, plan, identifiers.__next__, for_compiler=False)
+    _forbid_joint_graphs(module, prefix)
     if not isinstance(program, ExportedProgram):
         return module
     # A copy keeps all else that a program carries, such as its input guards.

@@ -37,6 +37,8 @@ struct Target {
 
   /// A call's backward pass is made from its body as a whole.
   bool is_differentiated = false;
+  /// Its user may compile each body with a backward pass, whatever needs a gradient now.
+  bool may_be_trained = false;
   /// PyTorch runs it, so a node that may change unseen state ends the search.
   bool has_ambient_state = false;
 
