@@ -122,7 +122,7 @@ bool Planner::search_once(Draft& draft, bool is_first) {
   std::optional<GradientPaths> paths;
   if (target_.may_be_trained)
     paths.emplace(program_.context(), known, place.settings, place.unreached_outputs);
-  const Safety safety(nodes, target_, options_, std::move(paths));
+  const Safety safety(nodes, target_, std::move(paths));
   if (!safety.obstacle().empty()) {
     plan_.obstacle = safety.obstacle();
     return false;

@@ -26,9 +26,8 @@ struct EqualCopies : Copies {
 
 class Safety {
  public:
-  /// The first three must outlive it. `paths` are for a target that may be trained.
-  Safety(const NodeSequence& nodes, const Target& target, const FoldOptions& options,
-         std::optional<GradientPaths> paths);
+  /// The first two must outlive it. `paths` are for a target that may be trained.
+  Safety(const NodeSequence& nodes, const Target& target, std::optional<GradientPaths> paths);
 
   const Target& target() const { return target_; }
   const std::string& obstacle() const { return seals_.obstacle; }
@@ -62,7 +61,6 @@ class Safety {
 
   const NodeSequence& nodes_;
   const Target& target_;
-  const FoldOptions& options_;
   Seals seals_;
   std::optional<Gradients> gradients_;
   std::optional<GradientPaths> paths_;
