@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(refold_python STABLE_ABI NB_DOMAIN refold NB_SUPPRESS_WARNINGS
-  src/fx_bindings.cpp src/fx_program.cpp src/module.cpp)
+  src/fx_bindings.cpp src/fx_folding.cpp src/fx_program.cpp src/module.cpp)
 file(GLOB stage_sources CONFIGURE_DEPENDS src/compiling/*.cpp src/tracing/*.cpp)
 target_sources(refold_python PRIVATE ${stage_sources})
 target_include_directories(refold_python PRIVATE src)

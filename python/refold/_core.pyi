@@ -59,17 +59,18 @@ class Observation:
         infers_requires_grad: bool = ...,
         written_operands: list[int] = ...,
         constant_operands: list[int] = ...,
+        has_sparse_gradient: bool = ...,
     ) -> None: ...
 
 class Use:
     value: int
     def __init__(self, value: int, /) -> None: ...
 
-class Inner:
+class InnerGraph:
     graph: int
     def __init__(self, graph: int, /) -> None: ...
 
-class Spelled:
+class Opaque:
     text: str
     def __init__(self, text: str, /) -> None: ...
 
@@ -115,9 +116,11 @@ class Program:
         why_unknown: str,
         /,
     ) -> int: ...
-    def plan(
+    def key(self) -> bytes: ...
+    def fold(
         self, name: str, target: Target, min_nodes: int, lifts_numbers: bool, /
-    ) -> tuple[Plan, Report]: ...
+    ) -> tuple[Folding, Report]: ...
+    def graph(self, number: int, /) -> tuple[list[int], list[Any], list[int | None]]: ...
 
 class Compiler:
     def __init__(
@@ -138,40 +141,30 @@ class Target:
     @staticmethod
     def functions(compiler: Compiler, /) -> Target: ...
 
-class Run:
-    begin: int
-    end: int
-    operands: list[int]
-    results: list[int]
-
-class PlannedCall(Run):
+class BodyCall:
     body: int
-    numbers: list[float]
-
-class OperandPlace:
-    node: int
+    operands: list[Any]
+    numbers: list[int | float]
+    results: list[Any]
+    run: tuple[int, int]
 
 class PlannedGraph:
     source: int
     name: str
-    run: Run | None
+    run: tuple[int, int] | None
     is_marked: bool
-    calls: list[PlannedCall]
-    replaced: list[tuple[OperandPlace, int]]
-    lifted: list[OperandPlace]
     copied_operands: list[int]
     written_back: list[int]
     separate_results: list[int]
     detached_results: list[int]
 
-class Piece:
-    graph: PlannedGraph
-    runs_in_driver: bool
-
-class Plan:
-    graphs: list[PlannedGraph]
-    pieces: list[Piece]
+class Folding:
+    root: int
     obstacle: str
+    def planned(self, graph: int, /) -> PlannedGraph | None: ...
+    def repeats(self, body: int, /) -> bool: ...
+    def written_operands(self, body: int, /) -> list[int]: ...
+    def key(self, body: int, /) -> bytes: ...
 
 def fold_file(
     file: bytes, output: bytes, model: str, pure: list[str], min_nodes: int, lift_numbers: bool, /
@@ -200,18 +193,25 @@ class TracedValue:
     meta: int
     storage: int
     scalar: Any
-    last_use: int
+    is_lifted: bool
 
 class TracedProgram:
     store: TraceStore
     root: int
-    def graph(self, number: int, /) -> tuple[list[TracedValue], list[tuple], list[Any]]: ...
+    folding: Folding | None
+    def graph(self, number: int, /) -> tuple[list[TracedValue], list[Any], list[Any]]: ...
     def sites(self) -> list[tuple[dict[str, Any], str | None]]: ...
     def written(self) -> list[tuple[int, int]]: ...
     def draws(self) -> bool: ...
+    def trains(self) -> bool: ...
     def violations(self) -> list[tuple]: ...
     def fold(
-        self, name: str, min_nodes: int, lifts_numbers: bool, trace_seconds: float, /
+        self,
+        name: str,
+        min_nodes: int,
+        lifts_numbers: bool,
+        trace_seconds: float,
+        target: Target | None = None,
     ) -> tuple[TracedProgram, Report]: ...
 
 class Recorder:

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -14,13 +15,6 @@ namespace refold::python {
 namespace {
 
 using namespace nb::literals;
-
-template <class Id>
-nb::list numbers_of(const std::vector<Id>& ids) {
-  nb::list numbers;
-  for (const Id id : ids) numbers.append(index(id));
-  return numbers;
-}
 
 void bind_observations(nb::module_& module) {
   using detail::Observation;
@@ -38,10 +32,11 @@ void bind_observations(nb::module_& module) {
       .value("transform", ScopeKind::transform);
   nb::class_<Observation>(module, "Observation")
       .def(nb::init<bool, Effects, ScopeKind, bool, bool, std::vector<uint32_t>,
-                    std::vector<uint32_t>>(),
+                    std::vector<uint32_t>, bool>(),
            "follows_rule"_a = false, "effects"_a = Effects::none, "scope"_a = ScopeKind::settings,
            "changes_metadata"_a = false, "infers_requires_grad"_a = false,
-           "written_operands"_a = nb::list(), "constant_operands"_a = nb::list());
+           "written_operands"_a = nb::list(), "constant_operands"_a = nb::list(),
+           "has_sparse_gradient"_a = false);
   module.def("hidden_effects", [](std::string_view op) {
     nb::list entries;
     for (const detail::HiddenEffect& entry : detail::hidden_effects(op))
@@ -73,10 +68,10 @@ void bind_fx_program(nb::module_& module) {
   bind_observations(module);
   bind_questions(module);
   nb::class_<Use>(module, "Use").def(nb::init<uint32_t>()).def_ro("value", &Use::value);
-  nb::class_<Inner>(module, "Inner").def(nb::init<uint32_t>()).def_ro("graph", &Inner::graph);
-  nb::class_<Spelled>(module, "Spelled")
-      .def(nb::init<std::string>())
-      .def_ro("text", &Spelled::text);
+  nb::class_<InnerGraph>(module, "InnerGraph")
+      .def(nb::init<uint32_t>())
+      .def_ro("graph", &InnerGraph::graph);
+  nb::class_<Opaque>(module, "Opaque").def(nb::init<std::string>()).def_ro("text", &Opaque::text);
   nb::class_<Symbolic>(module, "Symbolic").def(nb::init<std::string>());
   nb::class_<FxProgram>(module, "Program")
       .def(nb::init<>())
@@ -89,7 +84,9 @@ void bind_fx_program(nb::module_& module) {
       .def("end_graph", &FxProgram::end_graph)
       .def("add_input", &FxProgram::add_input, "name"_a, "example"_a.none())
       .def("add_node", &FxProgram::add_node)
-      .def("plan", &FxProgram::plan);
+      .def("key", &FxProgram::key)
+      .def("fold", &FxProgram::fold)
+      .def("graph", &FxProgram::graph);
 }
 
 void bind_plans(nb::module_& module) {
@@ -104,34 +101,33 @@ void bind_plans(nb::module_& module) {
       .def_rw("obstacle", &Target::obstacle)
       // For the test that takes this rule out, to see that the program generator notices.
       .def_rw("returns_offsets", &Target::returns_offsets);
-  nb::class_<Run>(module, "Run")
-      .def_ro("begin", &Run::begin)
-      .def_ro("end", &Run::end)
-      .def_prop_ro("operands", [](const Run& run) { return numbers_of(run.operands); })
-      .def_prop_ro("results", [](const Run& run) { return numbers_of(run.results); });
-  nb::class_<PlannedCall, Run>(module, "PlannedCall")
-      .def_ro("body", &PlannedCall::body)
-      .def_ro("numbers", &PlannedCall::numbers);
-  nb::class_<OperandPlace>(module, "OperandPlace").def_ro("node", &OperandPlace::node);
+  nb::class_<BodyCall>(module, "BodyCall")
+      .def_ro("body", &BodyCall::body)
+      .def_ro("operands", &BodyCall::operands)
+      .def_ro("numbers", &BodyCall::numbers)
+      .def_ro("results", &BodyCall::results)
+      .def_ro("run", &BodyCall::run);
   nb::class_<PlannedGraph>(module, "PlannedGraph")
       .def_prop_ro("source", [](const PlannedGraph& graph) { return index(graph.source); })
       .def_ro("name", &PlannedGraph::name)
-      .def_ro("run", &PlannedGraph::run)
+      .def_prop_ro("run",
+                   [](const PlannedGraph& graph) {
+                     return graph.run ? std::optional(std::pair(graph.run->begin, graph.run->end))
+                                      : std::nullopt;
+                   })
       .def_ro("is_marked", &PlannedGraph::is_marked)
-      .def_ro("calls", &PlannedGraph::calls)
-      .def_ro("replaced", &PlannedGraph::replaced)
-      .def_ro("lifted", &PlannedGraph::lifted)
       .def_ro("copied_operands", &PlannedGraph::copied_operands)
       .def_ro("separate_results", &PlannedGraph::separate_results)
       .def_ro("written_back", &PlannedGraph::written_back)
       .def_ro("detached_results", &PlannedGraph::detached_results);
-  nb::class_<Piece>(module, "Piece")
-      .def_ro("graph", &Piece::graph)
-      .def_ro("runs_in_driver", &Piece::runs_in_driver);
-  nb::class_<Plan>(module, "Plan")
-      .def_ro("graphs", &Plan::graphs)
-      .def_ro("pieces", &Plan::pieces)
-      .def_ro("obstacle", &Plan::obstacle);
+  nb::class_<Folding>(module, "Folding")
+      .def_prop_ro("root",
+                   [](const Folding& folding) { return index(folding.program().root_id()); })
+      .def_prop_ro("obstacle", &Folding::obstacle)
+      .def("planned", &Folding::planned, nb::rv_policy::reference_internal)
+      .def("repeats", &Folding::repeats)
+      .def("written_operands", &Folding::written_operands)
+      .def("key", &Folding::key);
 }
 
 }  // namespace refold::python

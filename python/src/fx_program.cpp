@@ -34,8 +34,8 @@ Argument FxProgram::scalar(nb::handle value) {
                             PyComplex_ImagAsDouble(value.ptr())};
     return context_.constant(context_.intern(Argument::complex(parts)));
   }
-  if (nb::isinstance<Spelled>(value)) {
-    const std::string_view text = nb::cast<const Spelled&>(value).text;
+  if (nb::isinstance<Opaque>(value)) {
+    const std::string_view text = nb::cast<const Opaque&>(value).text;
     if (text.starts_with("torch.")) {
       const std::string_view word = text.substr(text.find('.') + 1);
       if (const auto dtype = parse_dtype(word)) return *dtype;
@@ -104,13 +104,13 @@ uint32_t FxProgram::end_graph(const nb::list& outputs) {
 }
 
 uint32_t FxProgram::add_input(std::string_view name, nb::handle example) {
-  return index(
-      open_.back().add_input({.label = {program_.keep(name)}, .record = example_of(example)}));
+  const Label label{program_.keep(name), open_.back().graph.value_count()};
+  return index(open_.back().add_input({.label = label, .record = example_of(example)}));
 }
 
 Operand FxProgram::operand(nb::handle argument) {
   if (nb::isinstance<Use>(argument)) return ValueId{nb::cast<Use>(argument).value};
-  if (nb::isinstance<Inner>(argument)) return GraphId{nb::cast<Inner>(argument).graph};
+  if (nb::isinstance<InnerGraph>(argument)) return GraphId{nb::cast<InnerGraph>(argument).graph};
   return context_.intern(scalar(argument));
 }
 
@@ -159,10 +159,13 @@ uint32_t FxProgram::add_node(std::string_view op, std::string_view identity,
   }
   const Label label{program_.keep(name), why_unknown_.size()};
   why_unknown_.emplace_back(why_unknown);
-  std::vector<detail::GraphWriter::NewValue> values;
-  for (const nb::handle result : results)
-    values.push_back({.label = result.is_none() ? Label() : label, .record = example_of(result)});
   OpenGraph& open = open_.back();
+  std::vector<detail::GraphWriter::NewValue> values;
+  for (const nb::handle result : results) {
+    values.push_back(
+        {.label = {result.is_none() ? "" : label.name, open.graph.value_count() + values.size()},
+         .record = example_of(result)});
+  }
   const SettingsId settings = mode_.settings_id();
   return open
       .append(
@@ -173,9 +176,15 @@ uint32_t FxProgram::add_node(std::string_view op, std::string_view identity,
       .first_result;
 }
 
-std::pair<detail::Plan, tools::Report> FxProgram::plan(const std::string& name,
-                                                       const detail::Target& target,
-                                                       uint32_t min_nodes, bool lifts_numbers) {
+nb::bytes FxProgram::key() const {
+  const std::string key = detail::body_key(program_, program_.root_id());
+  return nb::bytes(key.data(), key.size());
+}
+
+std::pair<std::shared_ptr<Folding>, tools::Report> FxProgram::fold(const std::string& name,
+                                                                   const detail::Target& target,
+                                                                   uint32_t min_nodes,
+                                                                   bool lifts_numbers) {
   const FoldOptions options{.min_nodes = min_nodes,
                             .why_unknown =
                                 [this](Tag node) {
@@ -185,9 +194,27 @@ std::pair<detail::Plan, tools::Report> FxProgram::plan(const std::string& name,
                             .lift_numbers = lifts_numbers};
   const GraphFacts facts = propagate(program_);
   tools::Report report{.name = name, .cache = mode_.cache().stats()};
-  detail::Plan plan = plan_folding(program_, facts, target, options);
-  report.analysis = apply(program_, plan).analysis;
-  return {std::move(plan), std::move(report)};
+  folding_ = std::make_shared<Folding>(program_, facts, target, options, report.analysis);
+  return {folding_, std::move(report)};
+}
+
+nb::tuple FxProgram::graph(uint32_t number) const {
+  if (!folding_) throw UsageError("the program has not been folded");
+  const Graph& graph = folding_->program().graph(GraphId{number});
+  const auto value = [&](Operand operand) -> nb::object {
+    if (!operand.is_value()) return nb::none();
+    const Tag tag = graph.label(operand.value()).tag;
+    return nb::int_(tag == no_tag ? -1 - int64_t{index(operand.value())} : int64_t(tag));
+  };
+  return read_graph(graph, folding_->planned(number), value, [&](NodeId id) {
+    nb::object lifted = nb::none();
+    nb::list graphs;
+    for (const Operand operand : graph.operands(graph.node(id))) {
+      if (operand.kind() == Operand::Kind::graph) graphs.append(index(operand.graph()));
+      if (operand.is_value() && graph.label(operand.value()).tag == no_tag) lifted = value(operand);
+    }
+    return nb::make_tuple(graph.label(id).tag, lifted, graphs);
+  });
 }
 
 }  // namespace refold::python

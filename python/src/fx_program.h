@@ -9,8 +9,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "fx_folding.h"
 #include "refold/graph/graph_writer.h"
-#include "refold/graph/plan.h"
 #include "refold/tools/report.h"
 
 namespace refold::python {
@@ -23,12 +23,12 @@ struct Use {
 };
 
 /// An argument that is a finished graph.
-struct Inner {
+struct InnerGraph {
   uint32_t graph;
 };
 
-/// A constant that Python has spelled out. Equal spellings are equal constants.
-struct Spelled {
+/// A constant that only Python can read. Equal texts are equal constants.
+struct Opaque {
   std::string text;
 };
 
@@ -66,8 +66,15 @@ class FxProgram {
                     std::string_view name, std::string_view source, std::string_view module,
                     std::string_view why_unknown);
 
-  std::pair<detail::Plan, tools::Report> plan(const std::string& name, const detail::Target& target,
-                                              uint32_t min_nodes, bool lifts_numbers);
+  /// See `body_key`. It is that of the root.
+  nb::bytes key() const;
+  std::pair<std::shared_ptr<Folding>, tools::Report> fold(const std::string& name,
+                                                          const detail::Target& target,
+                                                          uint32_t min_nodes, bool lifts_numbers);
+  /// A graph of the folded program, as `read_graph` gives it. A value is the number that it was
+  /// added under, or is negative for a lifted number. A node is `(its number among those of all
+  /// graphs, its lifted number or None, the graphs that it takes)`.
+  nb::tuple graph(uint32_t number) const;
 
  private:
   struct OpenGraph : detail::GraphWriter {
@@ -83,6 +90,7 @@ class FxProgram {
   Context context_;
   FakeMode mode_{context_};
   Program program_{mode_};
+  std::shared_ptr<Folding> folding_;
   std::deque<OpenGraph> open_;
   std::unordered_map<uint64_t, StorageId> storages_;
   std::map<std::string, SymInt, std::less<>> symbols_;

@@ -15,7 +15,7 @@ from shrinking import shrink
 from targets import TARGETS, Trial
 
 import refold
-from refold._fx.describe import Description
+from refold._fx.describe import DescribedProgram
 from refold._report import naming
 
 # In the last two, a block copies a view with a storage offset into its cache.
@@ -59,8 +59,8 @@ def test_the_offset_fault_is_found_without_its_fix(monkeypatch):
         target.returns_offsets = True
         return right_plan(described, name, target, *arguments, **options)
 
-    right_plan = Description.plan
-    monkeypatch.setattr(Description, "plan", plan)
+    right_plan = DescribedProgram.fold
+    monkeypatch.setattr(DescribedProgram, "fold", plan)
     programs = (draw(seed, ["views", "writes"]) for seed in INDUCTOR_SEEDS[2:])
     assert any(Trial(it, "inductor").judge("graph").symptom == "differs" for it in programs)
 

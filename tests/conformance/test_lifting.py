@@ -33,7 +33,7 @@ OPERATORS = [
 
 def result_and_gradient(operator, x, other):
     x = x.clone().requires_grad_(x.is_floating_point())
-    result = operator(x, other)
+    result = operator(x.clone(), other)
     if result.requires_grad:
         result.backward(x.detach())
     return result.detach(), x.grad
@@ -57,7 +57,7 @@ def test_what_the_table_allows_gives_the_same_bits(operator):
 
 
 def test_what_it_leaves_out_would_differ():
-    assert len(OPERATORS) == 4
+    assert len(OPERATORS) == 8
     for x in (torch.ones(()), torch.ones(2, dtype=torch.int32)):
         assert not allows("aten.mul.Tensor", x.dtype, x.dim())
         assert (x * 0.5).dtype != (x * lifted(0.5)).dtype
@@ -68,10 +68,10 @@ def test_inductor_computes_with_a_lifted_number_as_with_a_constant():
     xs = [(torch.randn(300) * 5).to(dtype) for dtype in DTYPES[:4]]
 
     pairs = [(op, at) for op in OPERATORS for at, x in enumerate(xs) if allows(op, x.dtype, 1)]
-    assert len(pairs) == 12
+    assert len(pairs) == 24
 
     def apply_all(xs, other):
-        return [operator(xs[at], other) for operator, at in pairs]
+        return [operator(xs[at].clone(), other) for operator, at in pairs]
 
     with_operand = torch.compile(apply_all)
     # The second is too large for float16, so it must not be rounded to the tensor's dtype first.

@@ -153,9 +153,9 @@ void RegionEncoder::put_node(NodeId id) {
     put({FieldKind::annotation, id, 0, node.annotation}, static_cast<uint32_t>(node.annotation));
   uint32_t position = 0;
   uint32_t items_left = 0;
-  const bool has_free_number = !leeway_.free_numbers.empty() && leeway_.free_numbers[index(id)];
+  const uint32_t free_number = leeway_.free_numbers.empty() ? 0 : leeway_.free_numbers[index(id)];
   for (const Operand operand : graph_.operands(node)) {
-    if (has_free_number && position == 1) [[unlikely]] {
+    if (free_number != 0 && position == free_number) [[unlikely]] {
       put({FieldKind::constant, id, position, operand}, UINT32_MAX);
     } else {
       put_operand(id, position, operand);

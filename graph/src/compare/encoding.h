@@ -78,8 +78,8 @@ std::vector<Argument> values_from_inputs(const Graph& graph, std::span<const Arg
 struct Leeway {
   /// Symbols are numbered in the order in which the region first meets them.
   bool renames_symbols = false;
-  /// By node, whether its second operand may be any number. Empty if none may.
-  std::vector<bool> free_numbers;
+  /// By node, the position of an operand that may be any number, or 0. Empty if none may.
+  std::vector<uint8_t> free_numbers;
 };
 
 /// Encodes regions of one graph. All that it is given must outlive it.

@@ -3,6 +3,31 @@
 #include "regions/gradients.h"
 
 namespace refold::detail {
+namespace {
+
+// These take only sizes or a dtype from their second operand.
+bool gets_no_gradient(const Node& node, uint32_t operand) {
+  if (is_observed(node))
+    return std::ranges::count(node.observation->constant_operands, operand) > 0;
+  constexpr std::string_view like_other[] = {"aten.expand_as", "aten.reshape_as", "aten.to.other",
+                                             "aten.type_as", "aten.view_as"};
+  return operand == 1 && std::ranges::count(like_other, node.op->name()) > 0;
+}
+
+// By node, whether it lies in the scope of vmap, grad or one of their kin.
+std::vector<bool> inside_transforms(const NodeSequence& nodes) {
+  std::vector<bool> inside(nodes.size());
+  for (uint32_t at = 0; at < nodes.size() && !nodes.scope.empty(); ++at) {
+    if (nodes.scope[at] == 0) continue;
+    const uint32_t position = nodes.scope[at] - 1;
+    const Node& opener = nodes.graph.nodes()[position];
+    inside[at] = inside[position] || !is_observed(opener) ||
+                 opener.observation->scope == ScopeKind::transform;
+  }
+  return inside;
+}
+
+}  // namespace
 
 Gradients::Gradients(const NodeSequence& nodes)
     : nodes_(nodes), reached_(nodes.encoder.storage_count() + nodes.graph.value_count()) {
@@ -18,7 +43,14 @@ Gradients::Gradients(const NodeSequence& nodes)
     if (nodes.is_written_from(value, 0) && nodes.storage_defined_by[nodes.storage(value)] == 0)
       add(value, sets_.intern({&position, 1}));
   }
-  for (uint32_t at = nodes.size(); at-- > 0;) trace_back(at);
+  // A transform has wrappers and tangents that no value shows. So all that leaves its scope is
+  // taken to depend on all that has entered it before.
+  const std::vector<bool> is_inside = inside_transforms(nodes);
+  uint32_t leaving = no_outputs;
+  for (uint32_t at = nodes.size(); at-- > 0;) {
+    const uint32_t outputs = trace_back(at, is_inside[at] ? leaving : no_outputs);
+    leaving = is_inside[at] ? outputs : no_outputs;
+  }
 }
 
 bool Gradients::may_need_gradient(ValueId value) const {
@@ -45,9 +77,8 @@ void Gradients::add(ValueId value, uint32_t outputs) {
   if (may_need_gradient(value)) reached_[cell(value)] = joined(reached_[cell(value)], outputs);
 }
 
-void Gradients::trace_back(uint32_t position) {
+uint32_t Gradients::trace_back(uint32_t position, uint32_t outputs) {
   const Node& node = nodes_.graph.nodes()[position];
-  uint32_t outputs = no_outputs;
   for (uint32_t at = 0; at < node.result_count; ++at) {
     if (may_need_gradient(node.result(at)))
       outputs = joined(outputs, reached_from(node.result(at)));
@@ -58,10 +89,9 @@ void Gradients::trace_back(uint32_t position) {
   }
   const std::span<const Operand> operands = nodes_.graph.operands(node);
   for (uint32_t at = 0; at < operands.size(); ++at) {
-    const bool is_constant = node.observation != nullptr &&
-                             std::ranges::count(node.observation->constant_operands, at) > 0;
-    if (operands[at].is_value() && !is_constant) add(operands[at].value(), outputs);
+    if (operands[at].is_value() && !gets_no_gradient(node, at)) add(operands[at].value(), outputs);
   }
+  return outputs;
 }
 
 }  // namespace refold::detail

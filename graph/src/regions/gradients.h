@@ -21,7 +21,8 @@ class Gradients {
   size_t cell(ValueId value) const;
   void add(ValueId value, uint32_t outputs);
   uint32_t joined(uint32_t a, uint32_t b);
-  void trace_back(uint32_t position);
+  /// Returns the outputs that reach the node, among which are the given ones.
+  uint32_t trace_back(uint32_t position, uint32_t outputs);
 
   const NodeSequence& nodes_;
   // Sorted lists of the outputs' positions.

@@ -21,15 +21,30 @@ Weights weights_with_inner_graphs(const Program& program, const Graph& graph) {
   return weights;
 }
 
+std::vector<Argument> without_offsets(Context& context, std::vector<Argument> values) {
+  for (Argument& value : values) {
+    if (!value.is_tensor() || context.meta(value.tensor().meta).offset == 0) continue;
+    TensorMeta meta = context.meta(value.tensor().meta);
+    meta.offset = 0;
+    value = FakeTensor{context.intern(meta), value.tensor().storage};
+  }
+  return values;
+}
+
 }  // namespace
 
 NodeSequence::NodeSequence(BodyShapes& shapes, const Program& program, const KnownGraph& known,
                            const Target& target, bool lifts_numbers)
     : graph(known.graph),
       facts(known.facts),
-      encoder(shapes, program, graph, facts.values, &facts,
-              {target.renames_symbols,
-               lifts_numbers ? find_liftable(program.context(), known) : std::vector<bool>()}),
+      values_without_offsets(target.takes_any_offset
+                                 ? without_offsets(program.context(), facts.values)
+                                 : std::vector<Argument>()),
+      encoder(
+          shapes, program, graph, target.takes_any_offset ? values_without_offsets : facts.values,
+          &facts,
+          {target.renames_symbols, lifts_numbers ? find_liftable(program.context(), known, target)
+                                                 : std::vector<uint8_t>()}),
       is_taken_(graph.value_count()) {
   if (target.holds_inner_graphs) weights = weights_with_inner_graphs(program, graph);
   find_scopes();

@@ -37,6 +37,8 @@ struct NodeSequence {
 
   const Graph& graph;
   const GraphFacts& facts;
+  /// What the encoder compares, if the target takes any offset.
+  std::vector<Argument> values_without_offsets;
   RegionEncoder encoder;
 
   /// Equal for nodes with the same operator, constants, metadata and scope, whatever their wiring.

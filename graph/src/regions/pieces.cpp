@@ -1,7 +1,5 @@
 #include "regions/pieces.h"
 
-#include <bit>
-
 #include "explain/explanations.h"
 #include "regions/lifting.h"
 
@@ -28,6 +26,8 @@ std::optional<uint32_t> weight_in_driver(const NodeSequence& nodes, const Planne
                             nodes.facts.value(node.result()).kind() == ArgumentKind::sym_int &&
                             !depends_on_data(nodes, node.result());
     if (gives_size || has(effects, Effects::opens_scope | Effects::closes_scope)) continue;
+    // A trace has no nodes for its scopes, and annotates those within them.
+    if (node.observation == nullptr && node.annotation != ConstantId{}) return {};
     if (has(effects, Effects::unknown) || is_in_scope(at) || nodes.weights.of(at, 1) > 1) return {};
     ++weight;
   }
@@ -38,9 +38,9 @@ std::optional<uint32_t> weight_in_driver(const NodeSequence& nodes, const Planne
 Words compiled_form(NodeSequence& nodes, const Run& run) {
   Encoding encoding;
   nodes.encoder.interval(run.begin, run.end, encoding);
-  const std::vector<bool>& has_number = nodes.encoder.leeway().free_numbers;
+  const std::vector<uint8_t>& has_number = nodes.encoder.leeway().free_numbers;
   for (uint32_t at = run.begin; at < run.end && !has_number.empty(); ++at) {
-    if (has_number[at]) encoding.words.push_back(std::bit_cast<uint64_t>(number_of(nodes, at)));
+    if (has_number[at] != 0) encoding.words.push_back(number_of(nodes, at).bits());
   }
   return std::move(encoding.words);
 }

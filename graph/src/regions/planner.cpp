@@ -157,8 +157,10 @@ void Planner::add_calls(Draft& draft, Round& round, const Copies& family) {
   PlannedGraph body = part_of(draft.planned, round.in_source(runs[0]));
   round.safety.protect(runs, body);
   const std::vector<uint32_t> numbers = differing_numbers(nodes, family);
-  for (const uint32_t offset : numbers)
-    body.lifted.push_back({round.source_cut(first + offset), 1});
+  for (const uint32_t offset : numbers) {
+    body.lifted.push_back(
+        {round.source_cut(first + offset), nodes.encoder.leeway().free_numbers[first + offset]});
+  }
 
   const std::string function = "repeat from " + copy_label(nodes.graph, first, family.length);
   const uint32_t number = install_found(draft, std::move(body), function,

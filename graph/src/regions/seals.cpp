@@ -23,6 +23,8 @@ class Sealer {
       seal_before_writes();
       if (target_.is_differentiated) find_write_backs();
     }
+    for (uint32_t at = 0; target_.is_differentiated && at < nodes_.size(); ++at)
+      seal_before_sparse_gradient(at);
     return std::move(seals_);
   }
 
@@ -105,6 +107,33 @@ class Sealer {
     // Operators leave the ambient state alone, but a Python function without tensors may not.
     if (!has_tensor && (is_observed(node) || node.op->name().starts_with("torch.")))
       seal(at + 1, nodes_.size(), reason, at);
+  }
+
+  bool has_sparse_gradient(const Node& node) const {
+    if (is_observed(node)) return node.observation->has_sparse_gradient;
+    const Context& context = nodes_.encoder.program().context();
+    const std::vector<Parameter>& parameters = node.op->schema.parameters;
+    bool found = false;
+    for_each_argument(nodes_.graph.operands(node), [&](size_t at, std::span<const Operand> given) {
+      found |= given[0].kind() == Operand::Kind::constant && at < parameters.size() &&
+               (parameters[at].name == "sparse" || parameters[at].name == "sparse_grad") &&
+               context.constant(given[0].constant()) == Argument(true);
+    });
+    return found;
+  }
+
+  // A call's backward pass is compiled for dense gradients. A sparse one stays sparse through much
+  // of what has led to its tensor, so all that must be in one function with the node.
+  void seal_before_sparse_gradient(uint32_t at) {
+    const Node& node = nodes_.graph.nodes()[at];
+    if (!has_sparse_gradient(node)) return;
+    for (const Operand operand : nodes_.graph.operands(node)) {
+      const TensorMeta* meta = operand.is_value() ? nodes_.meta(operand.value()) : nullptr;
+      if (meta != nullptr && meta->requires_grad &&
+          (nodes_.defined_by(operand.value()) > 0 || !target_.passes_live_values)) {
+        seal(0, at + 1, RefusalReason::unsupported_value, at);
+      }
+    }
   }
 
   uint32_t storage_used_until(uint32_t storage) {

@@ -61,6 +61,9 @@ Target Target::functions(const Compiler& compiler) {
           .holds_metadata_changes = true,
           .holds_inner_graphs = true,
           .renames_symbols = true,
+          // A function takes each offset or index that varies as one more size.
+          .takes_any_offset = true,
+          .lifts_probabilities_and_indices = true,
           .max_depth = 1,
           // Each function pays for a run of the whole compiler, and for a barrier to fusion.
           .body_cost = 32};

@@ -11,13 +11,15 @@
 namespace refold {
 namespace detail {
 
-Applied apply(const Program& program, const Plan& plan) {
+namespace {
+
+Applied build(const Program& program, const Plan& plan) {
   Applied applied{
       {program,
        {.mismatches = plan.mismatches, .refusals = plan.refusals, .designs = plan.designs}}};
   Program& folded = applied.program;
-  std::vector<std::optional<GraphId>> graphs(plan.graphs.size());
-  std::set<GraphId> marked;
+  std::vector<std::optional<GraphId>>& graphs = applied.graphs;
+  graphs.resize(plan.graphs.size());
   uint64_t calls_made = 0;
   const GraphOfPlanned graph_of = [&](uint32_t number) {
     const PlannedGraph& planned = plan.graphs[number];
@@ -26,16 +28,44 @@ Applied apply(const Program& program, const Plan& plan) {
         is_unchanged(planned) && planned.name == program.graph(planned.source).name()
             ? planned.source
             : folded.add_graph(outline(folded, planned, graph_of, nullptr, calls_made).graph);
-    if (planned.is_marked) marked.insert(id);
     return *(graphs[number] = id);
   };
   folded.set_root(graph_of(static_cast<uint32_t>(plan.graphs.size() - 1)));
+  return applied;
+}
+
+}  // namespace
+
+Applied apply(const Program& program, const Plan& plan) {
+  Applied applied = build(program, plan);
+  const Program& folded = applied.program;
+  const std::vector<std::optional<GraphId>>& graphs = applied.graphs;
+  std::set<GraphId> marked;
+  for (size_t number = 0; number < graphs.size(); ++number) {
+    if (graphs[number] && plan.graphs[number].is_marked) marked.insert(*graphs[number]);
+  }
   for (const GraphId body : survey(program, plan, folded, marked, applied.analysis))
     applied.bodies.push_back(
         static_cast<uint32_t>(std::ranges::find(graphs, body) - graphs.begin()));
 
   trace_artifact("graph_after_folding", [&] { return print_program(folded, {.stacks = false}); });
   metrics::set("graph_op_count", static_cast<int64_t>(applied.analysis.nodes_left));
+  return applied;
+}
+
+Applied apply_with_pieces(const Program& program, Plan& plan) {
+  Analysis analysis = apply(program, plan).analysis;
+  PlannedGraph root = std::move(plan.graphs.back());
+  plan.graphs.pop_back();
+  for (Piece& piece : std::exchange(plan.pieces, {})) {
+    if (piece.runs_in_driver) continue;
+    root.calls.push_back({*piece.graph.run, static_cast<uint32_t>(plan.graphs.size())});
+    plan.graphs.push_back(std::move(piece.graph));
+  }
+  std::ranges::sort(root.calls, {}, &Run::begin);
+  plan.graphs.push_back(std::move(root));
+  Applied applied = build(program, plan);
+  applied.analysis = std::move(analysis);
   return applied;
 }
 

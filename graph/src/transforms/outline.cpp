@@ -100,9 +100,8 @@ class Outliner {
     out_.cuts.push_back(position);
   }
 
-  ValueId add_number(double number, const Location* location) {
+  ValueId add_number(const Argument& value, const Location* location) {
     static const OpId scalar_tensor = get_operator("aten.scalar_tensor");
-    const Argument value = number;
     const Keyword options[] = {{"dtype", DType::float64}, {"device", Device()}};
     std::vector<Operand> operands;
     for (const Argument& argument : bind_arguments(*scalar_tensor, {&value, 1}, options))
@@ -130,7 +129,11 @@ class Outliner {
       for (uint32_t at = call.begin; at < call.end; ++at) effects.add(facts_->nodes[at].effects);
       known = {.settings = facts_->nodes[call.begin].settings, .effects = effects.total()};
     } else {
-      for (const double value : call.numbers) operands_.emplace_back(add_number(value, location));
+      for (const Argument& value : call.numbers) {
+        operands_.push_back(value.kind() == ArgumentKind::integer
+                                ? Operand(program_.context().intern(value))
+                                : add_number(value, location));
+      }
     }
     results_.clear();
     for (const ValueId result : call.results) results_.push_back(value_for(result, false));

@@ -11,8 +11,8 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from refold import _core
-from refold._emit import one_graph
-from refold._fx.describe import Description
+from refold._emit.invocations import folded_module
+from refold._fx.describe import DescribedProgram
 from refold._fx.examples import fingerprint, is_plain_tensor
 from refold._report import recording
 from refold._report.report import Report
@@ -20,7 +20,7 @@ from refold._torch import private
 from refold._torch.versions import warn_if_untested
 
 
-def _describe(program: Any, pure: Collection[str]) -> Description:
+def _describe(program: Any, pure: Collection[str]) -> DescribedProgram:
     warn_if_untested()
     module, trained, named = program, set(), set()
     if isinstance(program, ExportedProgram):
@@ -36,24 +36,23 @@ def _describe(program: Any, pure: Collection[str]) -> Description:
         )
     # A file is read under these settings, whatever the caller's are.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        return Description(module, pure, trained, named)
+        return DescribedProgram(module, pure, trained, named)
 
 
-def _digest(described: Description) -> str:
+def _digest(described: DescribedProgram) -> str:
     """Of the whole program. PyTorch takes bodies with one identifier for one, wherever they come
     from, so the identifiers of different programs must differ."""
     root = described.root
     examples = (root.values[number].example for number in root.inputs)
     inputs = [fingerprint(value, str) for value in examples if is_plain_tensor(value)]
-    structure = root.structure(range(len(root.calls)), root.inputs, root.outputs)
-    text = repr((inputs, sorted(described.trained), structure))
+    text = repr((inputs, sorted(described.trained), described.program.key()))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def analyze(program: Any, min_nodes: int, pure: Collection[str], lift_numbers: bool) -> Report:
     described = _describe(program, pure)
     name = type(program).__name__
-    return logged(described.plan(name, _core.Target.exported(), min_nodes, lift_numbers)[1])
+    return logged(described.fold(name, _core.Target.exported(), min_nodes, lift_numbers))
 
 
 def logged(report: _core.Report) -> Report:
@@ -66,15 +65,15 @@ def fold(program: Any, min_nodes: int, pure: Collection[str], lift_numbers: bool
     with recording.graph(f"fold of {name}"):
         with recording.phase("planning"):
             described = _describe(program, pure)
-            plan, _ = described.plan(name, _core.Target.exported(), min_nodes, lift_numbers)
+            described.fold(name, _core.Target.exported(), min_nodes, lift_numbers)
         with recording.phase("building"):
-            return _folded(program, described, plan, f"{min_nodes}{'n' * lift_numbers}")
+            return _folded(program, described, f"{min_nodes}{'n' * lift_numbers}")
 
 
-def _folded(program: Any, described: Description, plan: _core.Plan, settings: str) -> Any:
+def _folded(program: Any, described: DescribedProgram, settings: str) -> Any:
     prefix = f"refold_{_digest(described)}_{settings}"
     identifiers = (f"{prefix}_{number}" for number in itertools.count())
-    module = one_graph.apply(described, plan, identifiers.__next__, for_compiler=False)
+    module = folded_module(described, identifiers.__next__, for_compiler=False)
     if not isinstance(program, ExportedProgram):
         return module
     # A copy keeps all else that a program carries, such as its input guards.

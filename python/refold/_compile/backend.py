@@ -1,9 +1,6 @@
 """The `torch.compile` backend: plans the captured graph, and hands it to another backend."""
 
-import contextlib
-import gc
-import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -11,37 +8,44 @@ from torch import fx
 
 from refold import _core
 from refold._compile import driver, one_graph
+from refold._compile.boundary import keeping_apart, results_to_keep_apart
+from refold._compile.fallback import shared_or_whole, unless_it_fails
 from refold._compile.floats import without_symbolic_floats
 from refold._compile.inner import Inner
-from refold._fx.describe import Description
-from refold._fx.examples import example
+from refold._emit.copier import FxSource
+from refold._fx.describe import DescribedProgram
+from refold._fx.examples import example, is_plain_tensor
 from refold._fx.symbols import Unsupported
 from refold._report import logs, recording
-from refold._torch import ambient, collector, moved, private
+from refold._torch import collector, moved, private
 from refold._torch.versions import warn_if_untested
 
 
-class Failed(Unsupported):
-    """Something raised that was not expected to."""
+def _require_plain(node: fx.Node, value: Any) -> None:
+    """A function can only be given new examples of tensors and integers."""
+    is_plain = is_plain_tensor(value) or isinstance(value, torch.SymInt | int)
+    if not (is_plain or (private.is_wrapper_subclass(value) and not value.is_nested)):
+        raise Unsupported(f"its input {node.name} is a {type(value).__name__}")
 
 
-@contextlib.contextmanager
-def unless_it_fails(step: str) -> Iterator[None]:
-    """If the fault is the model's, compiling the whole graph then shows it as PyTorch would."""
-    # A step that fails may stop inside a scope.
-    with ambient.restored(), private.keeping_dispatch_keys():
-        try:
-            yield
-            return
-        except (Unsupported, private.RestartAnalysis):
-            raise
-        except Exception as error:
-            first_line = str(error).partition("\n")[0]
-            reason = f"{step} failed with {type(error).__name__}: {first_line}"
-            traceback.clear_frames(error.__traceback__)
-        # An inference mode that was left open ends only when its object is freed.
-        gc.collect()
-    raise Failed(reason)
+def _require_functions(described: DescribedProgram) -> None:
+    root = described.root
+    if any(call.node.op == "call_module" for call in root.calls):
+        raise Unsupported("it calls a module that Dynamo has not traced")
+    for number in root.inputs:
+        _require_plain(root.values[number].node, root.values[number].example)
+
+
+def _writes_input(module: fx.GraphModule) -> bool:
+    examples = map(example, module.graph.find_nodes(op="placeholder"))
+    return any(
+        is_plain_tensor(it) and not it.is_inference() and private.version(it) for it in examples
+    )
+
+
+def _as_one_graph(module: fx.GraphModule, compile: Callable[[], Any]) -> Any:
+    apart = results_to_keep_apart(module) if _writes_input(module) else []
+    return keeping_apart(compile(), apart)
 
 
 def _trains(module: fx.GraphModule) -> bool:
@@ -85,40 +89,46 @@ class Backend:
             return self._handle(module, inputs, Inner(self._inner, self._compile, options))
 
     def _handle(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:
-        if self._split or len(module.graph.nodes) >= 2 * self._min_nodes:
-            try:
-                return moved.or_else(
-                    lambda: self._share(module, inputs, inner),
-                    lambda: inner.compile_whole(module, inputs),
-                    "refold's backend compiles each graph whole",
-                )
-            except Unsupported as reason:
-                _core.log(f"the graph is left whole: {reason}")
-                recording.note_plan(None)
-                recording.note_fallback(f"the graph is left whole: {reason}")
-                if isinstance(reason, Failed):
-                    logs.warn(f"refold shares nothing in this graph: {reason}")
-        return inner.compile_whole(module, inputs)
+        def whole() -> Any:
+            return _as_one_graph(module, lambda: inner.compile_whole(module, inputs))
+
+        if not self._split and len(module.graph.nodes) < 2 * self._min_nodes:
+            return whole()
+        return shared_or_whole(
+            lambda: moved.or_else(
+                lambda: self._share(module, inputs, inner) or whole(),
+                whole,
+                "refold's backend compiles each graph whole",
+            ),
+            whole,
+        )
 
     def _share(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:
+        """None if the one graph would have no calls."""
         trains = _trains(module)
         compiler = inner.traits(inputs, trains)
         target = (_core.Target.functions if self._split else _core.Target.one_graph)(compiler)
         if target.obstacle:
             raise Unsupported(target.obstacle)
         if self._split:
-            driver.require_plain_inputs(module, inputs)
+            # Dynamo's example is a plain tensor for a subclass that only has `__torch_function__`.
+            for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+                _require_plain(node, given)
         with recording.phase("planning"), unless_it_fails("planning"), collector.paused():
-            described = Description(without_symbolic_floats(module), self._pure, trains=trains)
-            plan, _ = described.plan("torch.compile", target, self._min_nodes, lifts_numbers=True)
-        if plan.obstacle:
-            recording.note_fallback(f"the graph is left whole: {plan.obstacle}")
-        if self._split and not plan.obstacle:
+            described = DescribedProgram(without_symbolic_floats(module), self._pure, trains=trains)
+            described.fold("torch.compile", target, self._min_nodes, lifts_numbers=True)
+        if described.folding.obstacle:
+            raise Unsupported(described.folding.obstacle)
+        if self._split:
+            _require_functions(described)
             with unless_it_fails("compiling a part of it alone"):
-                return driver.compile_functions(described, plan, inner)
-        if plan.graphs[-1].calls:
-            return one_graph.compile_one_graph(described, plan, inputs, inner, trains)
-        return inner.compile_whole(module, inputs)
+                return driver.compile_functions(FxSource(described), inner).forward
+        _, nodes, _ = described.program.graph(described.folding.root)
+        if _core.BodyCall not in map(type, nodes):
+            return None
+        return _as_one_graph(
+            module, lambda: one_graph.compile_one_graph(described, inputs, inner, trains)
+        )
 
 
 def default_backend(module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:

@@ -1,76 +1,86 @@
-"""One run of a graph as a function of its own.
+"""One graph of a folded program as a function of its own.
 
-A function takes the values of its size symbols, then its operands, then its lifted numbers. It
-enters the scopes that its nodes lie in, and leaves them again, so the driver has no ambient state.
-It is compiled for new examples with symbols of its own. So nothing that Dynamo knows of the first
-call can leak into the code, and all that the code relies on is in its guards.
+A function takes its integers, then its operands, then its lifted floats. The integers are the
+values of its size symbols, the storage offsets that differ between its calls, and its lifted
+indices. It is compiled for new examples with symbols of its own. So nothing that is known of the
+first call can leak into the code, and all that the code relies on is in its guards.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from refold import _core
-from refold._fx.copier import Copier
-from refold._fx.described import DescribedGraph
+from refold._compile.boundary import Contract, Promise
+from refold._emit.emitter import Source
 from refold._fx.examples import fingerprint, hint, is_plain_tensor
 from refold._fx.stand_ins import StandIns
 from refold._fx.symbols import symbols_in
 from refold._torch import private
 
+aten = torch.ops.aten
 
-class Body:
-    """What all the calls of one planned graph have in common."""
 
-    def __init__(self, source: DescribedGraph, planned: _core.PlannedGraph) -> None:
-        assert planned.run is not None
-        self.source, self.planned, self.run = source, planned, planned.run
-        begin, end = self.run.begin, self.run.end
-        before = source.calls[begin].scopes
-        after = source.calls[end].scopes if end < len(source.calls) else ()
-        closers = [scope.closer for scope in reversed(after) if scope.closer is not None]
-        self.positions = [*(scope.opener for scope in before), *range(begin, end), *closers]
-        self.lifted = [place.node for place in planned.lifted]
-        calls = [source.calls[position] for position in self.positions]
-        self.is_local = any(call.is_local for call in calls)
-        written = source.storages(number for call in calls for number in call.written)
-        self.is_written = [source.values[at].storage in written for at in self.run.operands]
-        results = [source.values[number].use for number in self.run.results]
-        self.structure = (
-            source.structure(self.positions, self.run.operands, results, self.lifted),
-            tuple(planned.detached_results),
-            tuple(planned.written_back),
+class Callee:
+    """What all the calls of one graph have in common."""
+
+    def __init__(self, source: Source, number: int) -> None:
+        folding = source.folding
+        planned = folding.planned(number)
+        assert planned is not None
+        self.source, self.planned, self.graph = source, planned, source.graph(number)
+        self.repeats, self.written = folding.repeats(number), folding.written_operands(number)
+        self.is_local = source.is_local(self.graph.nodes)
+        protection = (planned.detached_results, planned.written_back, planned.separate_results)
+        self.key = (
+            folding.key(number),
+            source.scope_key(self.graph.nodes),
+            *map(tuple, protection),
         )
 
 
-class Operands:
-    """Those of one call. `key` is equal for calls that differ only in their symbols."""
+def storage_offset(example: Any) -> Hashable:
+    if not is_plain_tensor(example):
+        return None
+    offset = example.storage_offset()
+    return offset if type(offset) is int else offset.node.expr
 
-    def __init__(self, body: Body, numbers: list[int]) -> None:
-        values = [body.source.values[number] for number in numbers]
-        self.examples = [value.example for value in values]
+
+class Operands:
+    """Those of one call. `key` is equal for calls that differ only in their integers.
+
+    `moving` has the positions of the operands whose storage offsets are among those.
+    """
+
+    def __init__(self, callee: Callee, call: _core.BodyCall, moving: list[int]) -> None:
+        source, values = callee.source, call.operands
+        self.call, self.moving = call, moving
+        self.examples = [source.example(value) for value in values]
         self.symbols = symbols_in(self.examples)
-        self.is_static = [private.is_static_input(value.node) for value in values]
+        self.indices = [number for number in call.numbers if type(number) is int]
+        self.is_static = [source.is_static(value) for value in values]
         # Whether it is a leaf matters only to a write.
         self.is_leaf = [
-            not is_written or value.example.is_leaf
-            for value, is_written in zip(values, body.is_written, strict=True)
+            at not in callee.written or source.is_leaf(value) for at, value in enumerate(values)
         ]
         names = {
             symbol: sympy.Symbol(f"s{at}", integer=True) for at, symbol in enumerate(self.symbols)
         }
 
-        def spell(size: Any) -> object:
+        def renamed(size: Any) -> object:
             expression = size if type(size) is int else size.node.expr.xreplace(names)
             return int(expression) if getattr(expression, "is_Integer", False) else expression
 
-        prints = (fingerprint(value, spell) for value in self.examples)
-        self.key = tuple(zip(prints, self.is_static, self.is_leaf, strict=True))
+        prints = [fingerprint(value, renamed) for value in self.examples]
+        for at in moving:
+            prints[at] = (*prints[at][:-1], None)
+        self.key = (len(names), *zip(prints, self.is_static, self.is_leaf, strict=True))
         # A size is passed only as the symbols that it is made of, or as itself if it has more.
         self.passed = [
             at
@@ -82,129 +92,132 @@ class Operands:
 
 @dataclass
 class Function:
-    """`guards` is a condition on the symbols' values, or None if any will do."""
+    """`guards` is a condition on its integers, or None if any will do."""
 
     run: Callable[..., Any]
     guards: str | None
 
-
-def relaid(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """A copy with these strides."""
-    once = tensor[tuple(slice(None if stride else 1) for stride in strides)]
-    memory = torch.empty_strided(once.shape, strides, dtype=tensor.dtype, device=tensor.device)
-    return memory.copy_(once).expand(tensor.shape)
-
-
-def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    dimensions = zip(tensor.shape, tensor.stride(), strides, strict=True)
-    fits = not tensor.numel() or all(size == 1 or a == b for size, a, b in dimensions)
-    return tensor if fits else relaid(tensor, strides)
+    def takes(self, integers: list[Any]) -> bool:
+        """For a symbolic one, this installs the guards in its own environment."""
+        return self.guards is None or bool(
+            _evaluator().evaluate_guards_expression(self.guards, integers)
+        )
 
 
-def _keeping_strides(
-    compiled: Callable[..., Any], results: list[Any], symbols: list[sympy.Symbol]
-) -> Callable[..., Any]:
-    """The next function is compiled for the strides of Dynamo's examples. A compiler may choose
-    others for a result, as it is free to within one graph."""
-    strides = {
-        at: tuple(it if type(it) is int else it.node.expr for it in value.stride())
-        for at, value in enumerate(results)
-        if is_plain_tensor(value)
-    }
-    known = set(symbols)
-    strides = {at: own for at, own in strides.items() if sympy.Tuple(*own).free_symbols <= known}
-    strides_at, count = private.function_of(symbols, list(strides.values())), len(symbols)
-
-    def function(*arguments: Any) -> Any:
-        given = compiled(*arguments)
-        for at, expected in zip(strides, strides_at(*arguments[:count]), strict=True):
-            if given[at].stride() != expected:
-                given = (*given[:at], _with_strides(given[at], expected), *given[at + 1 :])
-        return given
-
-    return function
+_evaluator = functools.cache(ShapeEnv)
 
 
 class _Compilation:
-    def __init__(self, body: Body, operands: Operands, sizes: list[torch.SymInt]) -> None:
-        self._body, self._operands = body, operands
+    def __init__(self, callee: Callee, operands: Operands, integers: list[Any]) -> None:
+        self._callee, self._operands = callee, operands
         self._stand_ins = StandIns(self._size)
-        self._own = {
-            symbol: self._new_symbol(at, size)
-            for at, (symbol, size) in enumerate(zip(operands.symbols, sizes, strict=True))
-        }
+        self._integers = [self._new_symbol(at, value) for at, value in enumerate(integers)]
+        self._emitter = callee.source.emitter(is_driver=False)
+        self._inputs: list[Any] = []
+        self._is_static: list[bool] = []
 
-    def _new_symbol(self, position: int, outer: torch.SymInt) -> torch.SymInt:
+    def _new_symbol(self, position: int, outer: Any) -> torch.SymInt:
         shapes, source = self._stand_ins.shapes, private.LocalSource(f"size{position}")
-        create = shapes.create_symbol if hint(outer) >= 2 else shapes.create_unspecified_symbol
+        is_size = position < len(self._operands.symbols) and hint(outer) >= 2
+        create = shapes.create_symbol if is_size else shapes.create_unspecified_symbol
         symbol = create(hint(outer), source, DimDynamic.DYNAMIC)
+        if position >= len(self._operands.symbols):
+            private.constrain_symbol(shapes, symbol, 0, private.int_oo)
         return shapes.create_symintnode(symbol, hint=hint(outer), source=source)
 
     def _size(self, outer: torch.SymInt) -> Any:
-        names = {symbol: own.node.expr for symbol, own in self._own.items()}
-        expression = outer.node.expr.xreplace(names)
+        own = (it.node.expr for it in self._integers)
+        expression = outer.node.expr.xreplace(dict(zip(self._operands.symbols, own, strict=False)))
         return self._stand_ins.shapes.create_symintnode(expression, hint=hint(outer))
 
-    def _graph(self) -> tuple[fx.GraphModule, list[Any]]:
-        body, operands = self._body, self._operands
-        copier = Copier(
-            body.source, ("unbacked_bindings", "grapharg", "eager_input_vals"), renames=True
-        )
-        inputs: list[Any] = []
-        is_static: list[bool] = []
+    def _placeholder(self, example: Any, is_static: bool = False) -> fx.Node:
+        self._inputs.append(example)
+        self._is_static.append(is_static)
+        node = self._emitter.placeholder()
+        node.meta["example_value"] = example
+        return node
 
-        def placeholder(example: Any, static: bool = False) -> fx.Node:
-            inputs.append(example)
-            is_static.append(static)
-            node = copier.placeholder()
-            node.meta["example_value"] = example
-            return node
-
-        symbols = {symbol: placeholder(own) for symbol, own in self._own.items()}
-        for at, (number, value) in enumerate(
-            zip(body.run.operands, operands.examples, strict=True)
-        ):
+    def _add_inputs(self) -> None:
+        operands, values = self._operands, self._emitter.values
+        inputs, count = self._callee.graph.inputs, len(operands.symbols)
+        integers = [self._placeholder(it) for it in self._integers]
+        symbols = dict(zip(operands.symbols, integers, strict=False))
+        offsets = dict(zip(operands.moving, self._integers[count:], strict=False))
+        for at, (value, example) in enumerate(zip(inputs, operands.examples, strict=False)):
             if at in operands.passed:
-                example = self._stand_ins.of(value, operands.is_leaf[at])
-                copier.env[number] = placeholder(example, operands.is_static[at])
-            elif isinstance(value, torch.SymInt):
-                copier.env[number] = symbols.get(value.node.expr) or hint(value)
+                own = self._stand_ins.of(example, operands.is_leaf[at], offsets.get(at))
+                values[value] = self._placeholder(own, operands.is_static[at])
+            elif isinstance(example, torch.SymInt):
+                values[value] = symbols.get(example.node.expr) or hint(example)
             else:
-                copier.env[number] = value
-        with self._stand_ins.mode:
-            numbers = {
-                at: placeholder(torch.empty((), dtype=torch.float64, device="cpu"))
-                for at in body.lifted
-            }
-        written = [body.run.operands[at] for at in body.planned.written_back]
-        for number in written:
-            given = [copier.env[number]]
-            copier.env[number] = copier.add("call_function", torch.ops.aten.clone.default, given)
-            copier.env[number].meta = dict(given[0].meta)
-        for position in body.positions:
-            copier.copy_call(position, numbers.get(position))
-        results = [copier.result(number) for number in body.run.results]
-        for at in body.planned.detached_results:
-            results[at] = copier.add("call_function", torch.ops.aten.detach.default, [results[at]])
-        copier.graph.output((*results, *(copier.env[number] for number in written)))
-        module = copier.module()
-        private.mark_static_inputs(module, is_static)
-        return module, inputs
+                values[value] = example
+        indices = iter(integers[count + len(offsets) :])
+        lifted = inputs[len(operands.examples) :]
+        for value, number in zip(lifted, operands.call.numbers, strict=True):
+            with self._stand_ins.mode:
+                values[value] = (
+                    next(indices)
+                    if type(number) is int
+                    else self._placeholder(torch.empty((), dtype=torch.float64, device="cpu"))
+                )
 
-    def run(self, inner: Callable[..., Any], results: list[Any]) -> Function:
-        module, inputs = self._graph()
+    def _module(self) -> fx.GraphModule:
+        emitter, graph, planned = self._emitter, self._callee.graph, self._callee.planned
+        self._add_inputs()
+        written = [graph.inputs[at] for at in planned.written_back]
+        for value in written:
+            given = emitter.values[value]
+            emitter.values[value] = emitter.call(aten.clone.default, given)
+            emitter.values[value].meta = dict(given.meta)
+        emitter.add_in_scopes(graph.nodes)
+        results = [emitter.value(value) for value in (*graph.outputs, *written)]
+        for at in planned.detached_results:
+            results[at] = emitter.call(aten.detach.default, results[at])
+        emitter.graph.output(tuple(results))
+        module = emitter.module()
+        private.mark_static_inputs(module, self._is_static)
+        private.attach_hook_graphs(module)
+        return module
+
+    def _promises(self) -> dict[int, Promise]:
+        source, planned, call = self._callee.source, self._callee.planned, self._operands.call
+        written = [call.operands[at] for at in planned.written_back]
+        outside = {*map(source.storage, call.operands)} - {*map(source.storage, written)}
+        promises = {}
+        for at, value in enumerate((*call.results, *written)):
+            example, storage = source.example(value), source.storage(value)
+            if is_plain_tensor(example):
+                is_kept = at < len(call.results) and at not in planned.detached_results
+                requires_grad = example.requires_grad if is_kept else None
+                own = None if storage in outside else storage
+                promises[at] = Promise.of(example, requires_grad, own)
+        return promises
+
+    def run(self, inner: Callable[..., Any]) -> Function:
+        module, planned = self._module(), self._callee.planned
+        uncompiled = _code_of(module)
         with private.own_tracing_context(self._stand_ins.mode):
-            compiled = inner(module, inputs)
-        guards = self._stand_ins.shapes.produce_guards_expression(list(self._own.values()))
-        return Function(_keeping_strides(compiled, results, self._operands.symbols), guards)
+            compiled = inner(module, self._inputs)
+        guards = self._stand_ins.shapes.produce_guards_expression(self._integers)
+        contract = Contract(
+            planned.name,
+            compiled,
+            uncompiled,
+            self._promises(),
+            self._operands.symbols,
+            planned.separate_results,
+            bool({*self._callee.written} - {*planned.written_back}),
+        )
+        return Function(contract.run, guards)
+
+
+def _code_of(module: fx.GraphModule) -> Callable[..., Any]:
+    """What it does now. A compiler may change its graph, but that gives it a new `forward`."""
+    return functools.partial(type(module).forward, module)
 
 
 def compile_body(
-    body: Body,
-    operands: Operands,
-    sizes: list[torch.SymInt],
-    results: list[Any],
-    inner: Callable[..., Any],
+    callee: Callee, operands: Operands, integers: list[Any], inner: Callable[..., Any]
 ) -> Function:
-    """`sizes` are Dynamo's values of the operands' symbols, and `results` its examples."""
-    return _Compilation(body, operands, sizes).run(inner, results)
+    """`integers` are those of the call, with the program's own symbols."""
+    return _Compilation(callee, operands, integers).run(inner)

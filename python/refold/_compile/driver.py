@@ -1,9 +1,9 @@
-"""Compiles a plan as functions, and builds the graph that calls them.
+"""Compiles the functions of a folded program, and emits its root as the graph that calls them.
 
 The driver is an FX graph that nothing compiles. Its code drops each value after its last use.
 """
 
-import operator
+import collections
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,194 +12,148 @@ import torch
 from torch import fx
 
 from refold import _core
-from refold._compile.body import Body, Function, Operands, compile_body, relaid
+from refold._compile.body import Callee, Function, Operands, compile_body, storage_offset
+from refold._compile.boundary import copy_of
 from refold._compile.inner import Inner
 from refold._compile.table import TABLE
-from refold._fx.copier import Copier
-from refold._fx.describe import Description
-from refold._fx.examples import hint, is_plain_tensor
+from refold._emit.emitter import Source
+from refold._fx.examples import hint
 from refold._fx.symbols import Symbols, Unsupported
 from refold._report import recording
 from refold._torch import private
 
 
-def _require_plain(node: fx.Node, value: Any) -> None:
-    """A function can only be given new examples of tensors and integers."""
-    is_plain = is_plain_tensor(value) or isinstance(value, torch.SymInt | int)
-    if not (is_plain or (private.is_wrapper_subclass(value) and not value.is_nested)):
-        raise Unsupported(f"its input {node.name} is a {type(value).__name__}")
-
-
-def require_plain_inputs(module: fx.GraphModule, inputs: list[Any]) -> None:
-    """Dynamo's example is a plain tensor for a subclass that only has `__torch_function__`."""
-    for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        _require_plain(node, given)
-
-
-def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    return relaid(tensor, tensor.stride())
-
-
-def separated(results: Any, positions: list[int], *operands: Any) -> list[Any]:
-    """The results, with a copy of each at `positions` that shares its memory with anything."""
-    results = list(results)
-    others = [it for at, it in enumerate(results) if at not in positions]
-    taken = {private.storage_key(it) for it in (*operands, *others) if is_plain_tensor(it)}
-    for at in positions:
-        if private.storage_key(results[at]) in taken:
-            results[at] = copy_of(results[at])
-        taken.add(private.storage_key(results[at]))
-    return results
-
-
-def compile_functions(
-    described: Description, plan: _core.Plan, inner: Inner, rest: Inner | None = None
-) -> Any:
+def compile_functions(source: Source, inner: Inner, rest: Inner | None = None) -> fx.GraphModule:
     """`rest` takes the place of `inner` for what does not repeat."""
-    recording.note_module(described.root.module)
     with recording.phase("building"):
-        return _Driver(described, inner, rest or inner).build(plan).forward
+        return _Driver(source, inner, rest or inner).build()
 
 
 class _Driver:
-    def __init__(self, described: Description, inner: Inner, rest: Inner) -> None:
-        self._source, self._inner, self._rest = described.root, inner, rest
-        self._copier = Copier(self._source, ("example_value", "val", "grapharg"))
-        self._symbols = Symbols(self._source)
-        self._input_storages = self._source.storages(self._source.inputs)
+    def __init__(self, source: Source, inner: Inner, rest: Inner) -> None:
+        self._source, self._inner, self._rest = source, inner, rest
+        self._root = source.graph(source.folding.root)
+        self._emitter = source.emitter(is_driver=True)
+        self._calls = [node for node in self._root.nodes if type(node) is _core.BodyCall]
+        self._callees = {it: Callee(source, it) for it in {call.body for call in self._calls}}
+        self._moving = self._find_moving_operands()
+        self._symbols = Symbols({value: source.example(value) for value in self._root.inputs})
+        self._input_storages = {*map(source.storage, self._root.inputs)} - {None}
         self._sizes: dict[sympy.Symbol, fx.Node] = {}
         self._local: dict[Hashable, list[Function]] = {}
         self._parts: dict[int, recording.Part] = {}
-        self._compiled = self._calls = 0
+        self._compiled = 0
 
-    def build(self, plan: _core.Plan) -> fx.GraphModule:
-        source, copier, graphs = self._source, self._copier, plan.graphs
-        if any(call.node.op == "call_module" for call in source.calls):
-            raise Unsupported("it calls a module that Dynamo has not traced")
-        for value in (source.values[number] for number in source.inputs):
-            _require_plain(value.node, value.example)
-        copier.copy_inputs()
-        bodies = [Body(source, planned) for planned in graphs[:-1]]
-        self._repeated = set(bodies)
-        steps: list[tuple[Any, Body | None, list[float]]] = [
-            (call, bodies[call.body], call.numbers) for call in graphs[-1].calls
-        ]
-        for piece in plan.pieces:
-            body = None if piece.runs_in_driver else Body(source, piece.graph)
-            steps.append((piece.graph.run, body, []))
-        for run, body, numbers in sorted(steps, key=lambda step: step[0].begin):
-            if body is not None:
-                self._add_call(run, body, numbers)
-                continue
-            for position in range(run.begin, run.end):
-                if not source.calls[position].is_scope_marker:
-                    copier.copy_call(position)
-        copier.copy_output()
-        _core.log(f"{self._calls} calls of functions, of which {self._compiled} had to be compiled")
-        return self._module()
+    def _find_moving_operands(self) -> dict[int, list[int]]:
+        """For each body, the operands whose storage offset is not the same in all its calls."""
+        offsets = collections.defaultdict(list)
+        for call in self._calls:
+            examples = map(self._source.example, call.operands)
+            offsets[call.body].append(tuple(map(storage_offset, examples)))
+        return {
+            body: [at for at, own in enumerate(zip(*rows, strict=True)) if len({*own}) > 1]
+            for body, rows in offsets.items()
+        }
 
-    def _module(self) -> fx.GraphModule:
+    def build(self) -> fx.GraphModule:
+        emitter = self._emitter
+        emitter.add_inputs(self._root.inputs)
+        emitter.add_nodes(self._root.nodes, self._add_call)
+        emitter.add_output(self._root.outputs)
+        calls = len(self._calls)
+        _core.log(f"{calls} calls of functions, of which {self._compiled} had to be compiled")
         # Reading a buffer of a module is slow, and the names of Dynamo's may hold dots.
         holder = torch.nn.Module()
-        for position, node in enumerate(self._copier.graph.find_nodes(op="get_attr")):
-            stored, node.target = self._copier.attributes[node.target], f"constant_{position}"
+        for position, node in enumerate(emitter.graph.find_nodes(op="get_attr")):
+            stored, node.target = emitter.attributes[node.target], f"constant_{position}"
             setattr(holder, node.target, stored)
-        return fx.GraphModule(holder, self._copier.graph, "Driver")
+        return fx.GraphModule(holder, emitter.graph, "Driver")
 
     def _size(self, symbol: sympy.Symbol) -> fx.Node:
         if symbol not in self._sizes:
-            number, dimension, _ = self._symbols.source(symbol)
-            given = self._copier.env[number]
+            value, dimension, _ = self._symbols.source(symbol)
+            given = self._emitter.values[value]
             self._sizes[symbol] = (
                 given
                 if dimension is None
-                else self._copier.add("call_method", "size", (given, dimension), name="refold_size")
+                else self._emitter.add(
+                    "call_method", "size", (given, dimension), name="refold_size"
+                )
             )
         return self._sizes[symbol]
 
     def _number(self, value: float) -> fx.Node:
         with private.without_fake_mode(), torch.inference_mode(False):
             tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
-        return self._copier.attribute(f"refold_number_{len(self._copier.attributes)}", tensor)
+        return self._emitter.attribute(f"refold_number_{len(self._emitter.attributes)}", tensor)
 
-    def _add_call(self, run: _core.Run, body: Body, numbers: list[float]) -> None:
-        copier, given = self._copier, run.operands
-        operands = Operands(body, given)
-        arguments = [self._size(symbol) for symbol in operands.symbols]
-        for at in operands.passed:
-            arguments.append(copier.env[given[at]])
-            if at in body.planned.copied_operands:
-                arguments[-1] = copier.add(
-                    "call_function", copy_of, arguments[-1:], name="refold_copy"
-                )
-        arguments += map(self._number, numbers)
-        function = self._function(
-            body, operands, [*run.results, *(given[at] for at in body.planned.written_back)]
-        )
-        self._parts[id(function)].runs.append((run.begin, run.end))
-        made = copier.add("call_function", function.run, arguments, name="refold_call")
-        if body.planned.separate_results:
-            checked = (made, body.planned.separate_results, *arguments)
-            made = copier.add("call_function", separated, checked, name="refold_results")
-        for at, number in enumerate(run.results):
-            copier.env[number] = copier.add(
-                "call_function", operator.getitem, (made, at), name="refold_item"
-            )
-        for at, operand in enumerate(body.planned.written_back, len(run.results)):
-            new = copier.add("call_function", operator.getitem, (made, at), name="refold_item")
-            if self._source.values[given[operand]].storage in self._input_storages:
-                copier.add(
-                    "call_method", "copy_", (copier.env[given[operand]], new), name="refold_write"
+    def _arguments(self, callee: Callee, operands: Operands) -> list[Any]:
+        emitter, call = self._emitter, operands.call
+        given = {at: emitter.values[call.operands[at]] for at in operands.passed}
+        for at in callee.planned.copied_operands:
+            given[at] = emitter.call(copy_of, given[at], name="refold_copy")
+        offsets = [
+            emitter.add("call_method", "storage_offset", [given[at]], name="refold_offset")
+            for at in operands.moving
+        ]
+        floats = [self._number(it) for it in call.numbers if type(it) is float]
+        sizes = map(self._size, operands.symbols)
+        return [*sizes, *offsets, *operands.indices, *given.values(), *floats]
+
+    def _add_call(self, call: _core.BodyCall) -> None:
+        emitter, callee = self._emitter, self._callees[call.body]
+        operands = Operands(callee, call, self._moving[call.body])
+        function = self._function(callee, operands)
+        self._parts[id(function)].runs.append(call.run)
+        made = emitter.call(function.run, *self._arguments(callee, operands), name="refold_call")
+        for at, value in enumerate(call.results):
+            emitter.values[value] = emitter.item(made, at)
+        for at, operand in enumerate(callee.planned.written_back, len(call.results)):
+            value, new = call.operands[operand], emitter.item(made, at)
+            if self._source.storage(value) in self._input_storages:
+                emitter.add(
+                    "call_method", "copy_", (emitter.values[value], new), name="refold_write"
                 )
             else:
-                copier.env[given[operand]] = new
-        self._calls += 1
+                emitter.values[value] = new
 
-    def _function(self, body: Body, operands: Operands, results: list[int]) -> Function:
+    def _function(self, callee: Callee, operands: Operands) -> Function:
         """One whose guards hold for this call. They are installed, so they hold for later ones."""
-        examples = [self._source.values[number].example for number in results]
-        inner = self._inner if body in self._repeated else self._rest
-        key = (body.structure, operands.key, inner.conditions)
-        variants = self._local.setdefault(key, []) if body.is_local else TABLE.variants(key)
-        sizes = [self._symbols.source(symbol)[2] for symbol in operands.symbols]
-
-        def holds(function: Function, values: list[Any]) -> bool:
-            return function.guards is None or bool(
-                sizes[0].node.shape_env.evaluate_guards_expression(function.guards, values)
-            )
-
-        hints = list(map(hint, sizes))
-        function = next((it for it in variants if holds(it, hints)), None)
+        inner, name = self._inner if callee.repeats else self._rest, callee.planned.name
+        key = (callee.key, operands.key, inner.conditions)
+        variants = self._local.setdefault(key, []) if callee.is_local else TABLE.variants(key)
+        integers = [
+            *(self._symbols.source(symbol)[2] for symbol in operands.symbols),
+            *(operands.examples[at].storage_offset() for at in operands.moving),
+            *operands.indices,
+        ]
+        hints = list(map(hint, integers))
+        function = next((it for it in variants if it.takes(hints)), None)
         if function is None:
             if variants:
                 recording.note_recompile(
-                    f"{body.planned.name}: the sizes {hints} fail the guard {variants[-1].guards}"
+                    f"{name}: the sizes {hints} fail the guard {variants[-1].guards}"
                 )
-            function = self._compile(body, operands, sizes, examples, inner)
+            function = self._compile(callee, operands, integers, inner)
             variants.append(function)
         if id(function) not in self._parts:
-            self._parts[id(function)] = recording.add_part(recording.Part(body.planned.name))
-        if not holds(function, sizes):
+            self._parts[id(function)] = recording.add_part(recording.Part(name))
+        if not function.takes(integers):
             raise Unsupported(
                 f"a function's guards do not hold for its own call: {function.guards}"
             )
         return function
 
     def _compile(
-        self,
-        body: Body,
-        operands: Operands,
-        sizes: list[torch.SymInt],
-        examples: list[Any],
-        inner: Inner,
+        self, callee: Callee, operands: Operands, integers: list[Any], inner: Inner
     ) -> Function:
-        part = recording.add_part(recording.Part(body.planned.name))
+        part = recording.add_part(recording.Part(callee.planned.name))
 
         def timed(module: fx.GraphModule, inputs: list[Any]) -> Any:
             with recording.compiling(part, module):
                 return inner(module, inputs)
 
-        function = compile_body(body, operands, sizes, examples, timed)
+        function = compile_body(callee, operands, integers, timed)
         self._parts[id(function)] = part
         self._compiled += 1
         return function

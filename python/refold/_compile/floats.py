@@ -69,19 +69,19 @@ def without_symbolic_floats(module: fx.GraphModule) -> fx.GraphModule:
         return module
     uses = _Uses()
     env: dict[fx.Node, Any] = {}
-    respelled: dict[fx.Node, tuple[Any, fx.Node, fx.Node]] = {}
+    on_tensors: dict[fx.Node, tuple[Any, fx.Node, fx.Node]] = {}
     for node in floats:
         forms = {user: uses.with_tensor(user, node) for user in node.users}
         env[node] = None if all(forms.values()) else _fixed(node)
         if env[node] is None:
-            respelled |= {
+            on_tensors |= {
                 user: (*form, node.all_input_nodes[0]) for user, form in forms.items() if form
             }
 
     graph = fx.Graph()
     for node in module.graph.nodes:
-        if node in respelled:
-            aten, *operands = respelled[node]
+        if node in on_tensors:
+            aten, *operands = on_tensors[node]
             env[node] = graph.create_node(
                 "call_function", aten, tuple(env[it] for it in operands), name=node.name
             )

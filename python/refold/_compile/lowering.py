@@ -10,11 +10,11 @@ import torch
 
 from refold import _core
 from refold._compile import driver
-from refold._compile.backend import Failed, unless_it_fails
-from refold._compile.flat_graph import FlatGraph
+from refold._compile.boundary import keeping_apart, results_to_keep_apart
+from refold._compile.fallback import Failed, shared_or_whole, unless_it_fails
 from refold._compile.inner import Inner, ReportingInner
 from refold._compile.progress import Progress
-from refold._fx.describe import Description
+from refold._emit.traced_functions import TracedSource, input_names, whole_module
 from refold._fx.symbols import Unsupported
 from refold._report import recording
 from refold._torch import collector, private
@@ -41,42 +41,6 @@ def _outside_inference_mode() -> Iterator[None]:
     is_grad_enabled = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
         yield
-
-
-def _share(name: str, flat: FlatGraph, inner: ReportingInner, rest: Inner, step: Any) -> Any:
-    target = _core.Target.functions(inner.traits(flat.examples, flat.trains))
-    if target.obstacle:
-        raise Unsupported(target.obstacle)
-    with step("plan"), unless_it_fails("planning"), collector.paused():
-        described = Description(flat.module, trains=flat.trains)
-        plan, _ = described.plan(name, target, _MIN_NODES, lifts_numbers=True)
-    if plan.obstacle:
-        raise Unsupported(plan.obstacle)
-    with step("compile"), unless_it_fails("compiling a part of it alone"):
-        return driver.compile_functions(described, plan, inner, rest)
-
-
-def _compile_graph(
-    name: str, flat: FlatGraph, fakes: Fakes, inner: ReportingInner, repeats_only: bool, step: Any
-) -> Callable[..., Any]:
-    rest = Inner("eager", private.lookup_backend("eager"), {}) if repeats_only else inner
-    try:
-        return _share(name, flat, inner, rest, step)
-    except Unsupported as reason:
-        if inner.error is not None:
-            raise inner.error from None
-        _core.log(f"the graph is left whole: {reason}")
-        recording.note_fallback(f"the graph is left whole: {reason}")
-        _core.add_to_metric("left_whole", str(reason))
-    try:
-        with (
-            step("compile"),
-            unless_it_fails("compiling the graph"),
-            private.own_tracing_context(fakes.mode),
-        ):
-            return rest.compile_whole(flat.module, flat.examples)
-    except Failed as reason:
-        raise inner.error or CannotFollow(f"refold cannot use its trace: {reason}") from None
 
 
 def _conditions(fakes: Fakes, symbols: list[str]) -> list[str]:
@@ -106,9 +70,43 @@ def lower(
     """`weights` names the inputs that stay from call to call, and says which are leaves."""
     if inner.freezes():
         raise CannotFollow("refold cannot follow freezing, which makes constants of the weights")
+    rest = Inner("eager", private.lookup_backend("eager"), {}) if repeats_only else inner
+    fakes = Fakes(program.store, {it: private.LocalSource(it) for it in symbols})
+
+    def share() -> tuple[Callable[..., Any], list[str]]:
+        metas = {value.meta for value in program.graph(program.root)[0] if value.meta >= 0}
+        by_device = {fakes.meta(meta).device: meta for meta in metas}
+        examples = [fakes.tensor(meta, 0, {}) for meta in by_device.values()]
+        target = _core.Target.functions(inner.traits(examples, program.trains()))
+        if target.obstacle:
+            raise Unsupported(target.obstacle)
+        with progress.phase("plan"), unless_it_fails("planning"), collector.paused():
+            folded, report = program.fold(name, _MIN_NODES, True, 0.0, target)
+            source = TracedSource(folded, scopes, fakes, weights)
+        recording.note_plan(report)
+        if source.folding.obstacle:
+            raise Unsupported(source.folding.obstacle)
+        try:
+            with progress.phase("compile"), unless_it_fails("compiling a part of it alone"):
+                module = driver.compile_functions(source, inner, rest)
+        except Failed:
+            if inner.error is not None:
+                raise inner.error from None
+            raise
+        return module.forward, input_names(module)
+
+    def whole() -> tuple[Callable[..., Any], list[str]]:
+        try:
+            with progress.phase("compile"), unless_it_fails("compiling the graph"):
+                module = whole_module(program, scopes, fakes, weights)
+                names, apart = input_names(module), results_to_keep_apart(module)
+                examples = [it.meta["val"] for it in module.graph.find_nodes(op="placeholder")]
+                with private.own_tracing_context(fakes.mode):
+                    compiled = rest.compile_whole(module, examples)
+        except Failed as reason:
+            raise inner.error or CannotFollow(f"refold cannot use its trace: {reason}") from None
+        return keeping_apart(compiled, apart if program.written() else []), names
+
     with _outside_inference_mode():
-        with progress.phase("graph"), collector.paused():
-            fakes = Fakes(program.store, {it: private.LocalSource(it) for it in symbols})
-            flat = FlatGraph(program, scopes, fakes, weights)
-        compiled = _compile_graph(name, flat, fakes, inner, repeats_only, progress.phase)
-    return Lowered(compiled, flat.inputs, _conditions(fakes, symbols))
+        run, inputs = shared_or_whole(share, whole)
+    return Lowered(run, inputs, _conditions(fakes, symbols))

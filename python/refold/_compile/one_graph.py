@@ -5,10 +5,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from refold import _core
 from refold._compile.inner import Inner
-from refold._emit import one_graph
-from refold._fx.describe import Description
+from refold._emit.invocations import folded_module
+from refold._fx.describe import DescribedProgram
 from refold._report import recording
 from refold._torch import private
 
@@ -53,10 +52,10 @@ def _safe_gradients() -> Iterator[None]:
 
 
 def compile_one_graph(
-    described: Description, plan: _core.Plan, inputs: list[Any], inner: Inner, trains: bool
+    described: DescribedProgram, inputs: list[Any], inner: Inner, trains: bool
 ) -> Any:
     with recording.phase("building"):
-        module = one_graph.apply(described, plan, _identifier, for_compiler=True)
+        module = folded_module(described, _identifier, for_compiler=True)
     with (
         private.inductor_config.patch(_SEPARATE_BUFFERS),
         _safe_gradients() if trains else contextlib.nullcontext(),

@@ -97,8 +97,8 @@ def to_exported_program(
     _add_guards(fakes, declarations, store)
     shared = Shared(program, trace.scopes, fakes)
     builder = GraphBuilder(shared, trace.scopes[0])
-    values, nodes, outputs = shared.graph(program.root)
-    by_name = {value.name: value for value in values}
+    root = shared.graph(program.root)
+    by_name = {value.name: value for value in root.inputs}
     placeholders = []
     with fakes.shape_env.suppress_guards():
         for added in sorted(trace.inputs, key=lambda added: _ORDER.index(added.kind)):
@@ -107,8 +107,8 @@ def to_exported_program(
             else:
                 node = builder.add_placeholder(added.name, {"val": added.example})
             placeholders.append((added, node))
-        builder.add_nodes(nodes, 0, len(nodes), 0)
-    computed = iter(builder.argument(outputs))
+        builder.add_graph(root)
+    computed = iter(builder.argument(root.outputs))
     results = tuple(next(computed) if leaf is FromGraph else leaf for leaf in trace.outputs)
     builder.finish(results)
 

@@ -3,14 +3,15 @@
 import collections
 import hashlib
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from refold import _core
-from refold._emit import copies
+from refold._emit.emitter import Emitter, Graph, append_node
 from refold._emit.unbacked import bind_new_symbols
+from refold._fx import copies
 from refold._torch import private
 from refold._trace.batching import MARKERS
 from refold._trace.fakes import Fakes
@@ -24,14 +25,30 @@ _READERS = (aten.sym_size.int, aten.sym_stride.int, aten.sym_storage_offset.defa
 _DROPPED_IF_UNUSED = frozenset((aten.detach.default, aten.lift_fresh_copy.default))
 
 
-def append_node(
-    graph: fx.Graph, op: str, target: Any, args: tuple, kwargs: dict, name: str
-) -> fx.Node:
-    """A placeholder keeps its name even if that is one of Python's, as in `torch.export`."""
-    unique = private.unique_name(graph, name)
-    node = fx.Node(graph, name if op == "placeholder" else unique, op, target, args, kwargs)
-    private.insert_node(graph, node)
-    return node
+class CallSite(NamedTuple):
+    stack_trace: str | None
+    module_stack: dict[str, Any]
+    # The names of the function of `torch` that was running, and the number of its calls so far.
+    function: tuple[str, str] | None
+    calls: int
+
+
+class TracedNode(NamedTuple):
+    """A call of graphs has its operator's name as its target, and their numbers as its `kwargs`."""
+
+    target: Any
+    args: list[Any]
+    kwargs: Any
+    results: list[Value]
+    form: int
+    scope: int
+    site: CallSite
+
+
+def _values_used(node: TracedNode | _core.BodyCall) -> list[Any]:
+    if isinstance(node, _core.BodyCall):
+        return node.operands
+    return [it for it in private.tree_leaves((node.args, node.kwargs)) if type(it) is Value]
 
 
 class Shared:
@@ -43,28 +60,38 @@ class Shared:
         self.counts: collections.Counter[str] = collections.Counter()
         self.stems: dict[Any, str] = {}
         self.tensor_metas: dict[int, Any] = {}
-        self._graphs: dict[int, tuple] = {}
-        self._sizes: dict[int, int] = {}
+        self._graphs: dict[int, Graph] = {}
+        self._last_uses: dict[int, dict[Value, int]] = {}
         self._sites: list[copies.Site] | None = None
 
-    def graph(self, number: int) -> tuple:
+    def graph(self, number: int) -> Graph:
         if number not in self._graphs:
-            self._graphs[number] = self.program.graph(number)
+            inputs, nodes, outputs = self.program.graph(number)
+            typed = [
+                TracedNode._make((*it[:-1], CallSite(*it[-1]))) if type(it) is tuple else it
+                for it in nodes
+            ]
+            self._graphs[number] = Graph(inputs, typed, outputs)
         return self._graphs[number]
 
-    def flat_size(self, node: tuple) -> int:
-        """How many nodes of the flat program a node stands for."""
-        if node[6] is not None:
-            return 1
-        (body,) = node[2]
-        if body not in self._sizes:
-            self._sizes[body] = sum(map(self.flat_size, self.graph(body)[1]))
-        return self._sizes[body]
+    def last_uses(self, graph: Graph) -> dict[Value, int]:
+        """The position of each value's last user. That of an output is past the end."""
+        if id(graph) not in self._last_uses:
+            uses = enumerate((*map(_values_used, graph.nodes), graph.outputs))
+            self._last_uses[id(graph)] = {value: at for at, used in uses for value in used}
+        return self._last_uses[id(graph)]
 
-    def sites(self, start: int, count: int) -> list[copies.Site]:
+    def first_run(self, body: int) -> tuple[int, int] | None:
+        """Where in the flat root a body that folding has made comes from, if it does."""
+        folding = self.program.folding
+        assert folding is not None
+        planned, root = folding.planned(body), folding.planned(folding.root)
+        return planned.run if planned and root and planned.source == root.source else None
+
+    def sites(self, begin: int, end: int) -> list[copies.Site]:
         if self._sites is None:
             self._sites = self.program.sites()
-        return self._sites[start : start + count]
+        return self._sites[begin:end]
 
     def name(self, stem: str) -> str:
         count = self.counts[stem]
@@ -76,24 +103,22 @@ class Shared:
         return f"{stem}_{self.counts[stem] - 1}"
 
 
-class GraphBuilder:
+class GraphBuilder(Emitter):
     """One FX graph. That of a scope has an `outer` one, whose values it takes as it needs them."""
 
     # Each follows an assert of its operand's metadata.
     checked_casts = frozenset((aten.to.dtype, aten.to.device, aten.to.dtype_layout))
 
     def __init__(self, shared: Shared, scope: Scope, outer: "GraphBuilder | None" = None) -> None:
-        self.graph = fx.Graph()
-        self.attributes: dict[str, fx.GraphModule] = {}
+        super().__init__()
         self._shared, self._scope, self._outer = shared, scope, outer
-        self._nodes: dict[Value, Any] = {}
         self._captured: dict[fx.Node, fx.Node] = {}
         self._storages: dict[int, torch.Tensor] = outer._storages if outer else {}
         self._scalars: dict[tuple, fx.Node] = {}
         self._droppable: list[fx.Node] = []
         self._bound: set[Any] = set()
-        # By a body's number: its name, its identifier, and where its first call starts.
-        self._bodies: dict[int, tuple[str, str, int | None]] = {}
+        # By a body's number, its name and its identifier.
+        self._bodies: dict[int, tuple[str, str]] = {}
 
     def _add(self, target: Any, args: tuple, kwargs: dict, meta: dict, stem: str = "") -> fx.Node:
         stems = self._shared.stems
@@ -124,7 +149,7 @@ class GraphBuilder:
         return node
 
     def add_input(self, value: Value, name: str, is_root: bool = False) -> fx.Node:
-        node = self._nodes[value] = self.add_placeholder(name, self._set_value({}, value))
+        node = self.values[value] = self.add_placeholder(name, self._set_value({}, value))
         if is_root and value.meta >= 0 and self._shared.fakes.meta(value.meta).requires_grad:
             node.meta["val"].requires_grad = True
         return node
@@ -133,10 +158,10 @@ class GraphBuilder:
         kind = type(argument)
         if kind is not Value:
             return [self.argument(item) for item in argument] if kind is list else argument
-        if argument not in self._nodes:
+        if argument not in self.values:
             assert self._outer is not None
-            self._nodes[argument] = self._capture(self._outer.argument(argument))
-        return self._nodes[argument]
+            self.values[argument] = self._capture(self._outer.argument(argument))
+        return self.values[argument]
 
     def _capture(self, outer: Any) -> Any:
         if not isinstance(outer, fx.Node):
@@ -150,49 +175,49 @@ class GraphBuilder:
                 )
         return self._captured[outer]
 
-    def add_nodes(self, nodes: list[tuple], start: int, end: int, flat: int | None) -> int | None:
-        """`flat` is the position of `nodes[start]` in the flat root, if it has one."""
-        scopes, at = self._shared.scopes, start
+    def add_graph(self, graph: Graph, start: int = 0, end: int | None = None) -> None:
+        """Its nodes. Each run of them in another scope becomes a graph of its own."""
+        scopes, at, end = self._shared.scopes, start, len(graph.nodes) if end is None else end
         while at < end:
-            node = nodes[at]
-            if node[6] is not None and scopes[node[5]] != self._scope:
-                at, flat = self._add_scope(nodes, at, end, flat)
+            node = graph.nodes[at]
+            if type(node) is TracedNode and scopes[node.scope] != self._scope:
+                at = self._add_scope(graph, at, end)
                 continue
-            if type(node[0]) is str:
-                self._add_call_of_bodies(node, flat)
-            else:
-                self._add_operator(node)
+            self.add_nodes([node], self._add_folded_call)
             at += 1
-            if flat is not None:
-                flat += self._shared.flat_size(node)
-        return flat
+
+    def add_node(self, node: TracedNode) -> None:
+        if type(node.target) is str:
+            self._add_call_of_graphs(node)
+        else:
+            self._add_operator(node)
 
     @staticmethod
-    def _meta(site: tuple) -> dict:
-        stack, module, function, calls = site
-        meta = {"nn_module_stack": module.copy(), "stack_trace": stack}
-        if function:
-            meta["torch_fn"] = f"{function[0]}_{calls}", function[1]
+    def _meta(site: CallSite) -> dict:
+        meta: dict[str, Any] = {"nn_module_stack": site.module_stack.copy()}
+        meta["stack_trace"] = site.stack_trace
+        if site.function:
+            meta["torch_fn"] = f"{site.function[0]}_{site.calls}", site.function[1]
         return meta
 
-    def _add_operator(self, node: tuple) -> None:
-        target, args, kwargs, results, form, _, site = node
-        args = tuple([self.argument(argument) for argument in args])
+    def _add_operator(self, node: TracedNode) -> None:
+        target, kwargs, results, form = node.target, node.kwargs, node.results, node.form
+        args = tuple([self.argument(argument) for argument in node.args])
         if kwargs:
             kwargs = {name: self.argument(argument) for name, argument in kwargs.items()}
-        meta = self._meta(site)
+        meta = self._meta(node.site)
         if target in _READERS or not (isinstance(target, private.OpOverload) or target in MARKERS):
-            self._nodes[results[0]] = self._add_scalar(target, args, meta)
+            self.values[results[0]] = self._add_scalar(node, args, meta)
             return
         if target in self.checked_casts:
             source = args[0].meta["val"]
             expected = {"dtype": source.dtype, "device": source.device, "layout": source.layout}
             check = private.assert_metadata
             stem = "_assert_tensor_metadata_default"
-            self._add(check, args[:1], expected, {**self._meta(site), "val": None}, stem)
+            self._add(check, args[:1], expected, {**self._meta(node.site), "val": None}, stem)
         if form == Form.ONE:
             added = self._add(target, args, kwargs, self._set_value(meta, results[0]))
-            self._nodes[results[0]] = added
+            self.values[results[0]] = added
             self._note_new_symbols(added)
             is_literal = target is aten.detach_.default and args[0] in self._droppable[-1:]
             if is_literal or target in _DROPPED_IF_UNUSED:
@@ -202,8 +227,9 @@ class GraphBuilder:
         else:
             self._unpack(self._add(target, args, kwargs, meta), results, form)
 
-    def _add_scalar(self, target: Any, args: tuple, meta: dict) -> Any:
+    def _add_scalar(self, node: TracedNode, args: tuple, meta: dict) -> Any:
         """Each is computed once, and one that has become a constant is not computed."""
+        target = node.target
         key = target, *args, *map(type, args)
         if key not in self._scalars:
             values = [a.meta["val"] if isinstance(a, fx.Node) else a for a in args]
@@ -230,9 +256,9 @@ class GraphBuilder:
             meta.pop("custom", None)
             values.append(self._set_value(meta, result)["val"])
             if result.meta >= 0 or type(result.scalar) is str:
-                self._nodes[result] = self._add(operator.getitem, (call, at), {}, meta)
+                self.values[result] = self._add(operator.getitem, (call, at), {}, meta)
             else:
-                self._nodes[result] = result.scalar
+                self.values[result] = result.scalar
         call.meta["val"] = values if form == Form.LIST else tuple(values)
         self._note_new_symbols(call)
 
@@ -241,12 +267,10 @@ class GraphBuilder:
         node.meta = {"nn_module_stack": meta["nn_module_stack"].copy()}
         return node
 
-    def _add_scope(
-        self, nodes: list[tuple], start: int, end: int, flat: int | None
-    ) -> tuple[int, int | None]:
-        """Wraps the run of nodes from `start` that are one step further in than this graph."""
-        shared, own = self._shared, self._scope
-        wanted, depth = shared.scopes[nodes[start][5]], len(own.autocasts) + 1
+    def _add_scope(self, graph: Graph, start: int, end: int) -> int:
+        """Wraps the run of nodes from `start` that are one step further in, and returns its end."""
+        shared, own, nodes = self._shared, self._scope, graph.nodes
+        wanted, depth = shared.scopes[nodes[start].scope], len(own.autocasts) + 1
         if wanted.grad_enabled != own.grad_enabled:
             target, leading = private.wrap_with_set_grad_enabled, (wanted.grad_enabled,)
             inner_scope = own._replace(grad_enabled=wanted.grad_enabled)
@@ -254,26 +278,28 @@ class GraphBuilder:
             target, leading = private.wrap_with_autocast, wanted.autocasts[depth - 1]
             inner_scope = own._replace(autocasts=wanted.autocasts[:depth])
 
-        def is_inside(node: tuple) -> bool:
-            grad_enabled, autocasts = shared.scopes[node[5]]
-            within = autocasts[: len(inner_scope.autocasts)] == inner_scope.autocasts
-            return node[6] is not None and grad_enabled == inner_scope.grad_enabled and within
+        def is_inside(node: TracedNode | _core.BodyCall) -> bool:
+            if isinstance(node, _core.BodyCall):
+                return False
+            scope = shared.scopes[node.scope]
+            within = scope.autocasts[: len(inner_scope.autocasts)] == inner_scope.autocasts
+            return scope.grad_enabled == inner_scope.grad_enabled and within
 
         stop = next((at for at in range(start, end) if not is_inside(nodes[at])), end)
         inner = GraphBuilder(shared, inner_scope, self)
-        flat = inner.add_nodes(nodes, start, stop, flat)
-        made = [result for node in nodes[start:stop] for result in node[3]]
-        live = [result for result in made if result.last_use >= stop]
-        self._nodes.update(
-            {v: inner._nodes[v] for v in live if type(inner._nodes[v]) is not fx.Node}
+        inner.add_graph(graph, start, stop)
+        made = [result for node in nodes[start:stop] for result in node.results]
+        live = [result for result in made if shared.last_uses(graph).get(result, -1) >= stop]
+        self.values.update(
+            {v: inner.values[v] for v in live if type(inner.values[v]) is not fx.Node}
         )
-        results = [value for value in live if value not in self._nodes]
+        results = [value for value in live if value not in self.values]
         # PyTorch's passes drop a call without results, though it may write to a tensor.
         results = results or [value for value in made if value.meta >= 0][-1:]
         outputs = [inner.argument(value) for value in results]
         name = shared.numbered("submod")
         self.attributes[name] = inner.finish_module(tuple(outputs))
-        stack = copies.common_stack([node[6][1] for node in nodes[start:stop]])
+        stack = copies.common_stack([node.site.module_stack for node in nodes[start:stop]])
         kind = f"{type(target).__name__}.{target.__name__}"
         meta = {"nn_module_stack": stack, "torch_fn": (target.__name__, kind)}
         call = self._add(target, (*leading, self._refer_to(name, meta), *inner._captured), {}, meta)
@@ -281,26 +307,24 @@ class GraphBuilder:
         self._note_new_symbols(call)
         for at, (value, output) in enumerate(zip(results, outputs, strict=True)):
             meta = {k: v for k, v in output.meta.items() if k != "unbacked_bindings"}
-            self._nodes[value] = self._add(operator.getitem, (call, at), {}, meta)
-        return stop, flat
+            self.values[value] = self._add(operator.getitem, (call, at), {}, meta)
+        return stop
 
-    def _body(self, number: int, name: str, flat: int | None, is_single: bool = False) -> str:
-        inputs, nodes, outputs = self._shared.graph(number)
-        body = GraphBuilder(self._shared, self._scope)
-        for at, value in enumerate(inputs):
+    def _body(self, number: int, name: str, is_single: bool = False) -> str:
+        graph, body = self._shared.graph(number), GraphBuilder(self._shared, self._scope)
+        for at, value in enumerate(graph.inputs):
             body.add_input(value, f"arg{at}_1")
-        body.add_nodes(nodes, 0, len(nodes), flat)
-        results = tuple(body.argument(outputs))
+        body.add_graph(graph)
+        results = tuple(body.argument(graph.outputs))
         self.attributes[name] = body.finish_module(results[0] if is_single else results)
         return name
 
-    def _add_call_of_bodies(self, node: tuple, flat: int | None) -> None:
-        kind, args, bodies, results, _, _, site = node
-        shared, args = self._shared, self.argument(args)
+    def _add_call_of_graphs(self, node: TracedNode) -> None:
+        kind, bodies = node.target, node.kwargs
+        shared, args, meta = self._shared, self.argument(node.args), self._meta(node.site)
         if kind == "higher_order.invoke_subgraph":
-            self._add_invocation(node, args, flat if site is None else None)
+            self._invoke(bodies[0], args, node.results, meta)
             return
-        meta = self._meta(site)
         if kind == "higher_order.cond":
             stems, target = ("true_graph", "false_graph"), higher_order.cond
             leading, lists = args[:1], args[1:]
@@ -308,32 +332,36 @@ class GraphBuilder:
             stems = ("while_loop_cond_graph", "while_loop_body_graph")
             target, leading, lists = higher_order.while_loop, [], args
         names = [
-            self._body(body, shared.numbered(stem), None, stem == "while_loop_cond_graph")
+            self._body(body, shared.numbered(stem), stem == "while_loop_cond_graph")
             for body, stem in zip(bodies, stems, strict=True)
         ]
         references = [self._refer_to(name, meta) for name in names]
         call = self._add(target, (*leading, *references, *map(tuple, lists)), {}, meta)
-        self._unpack(call, results)
+        self._unpack(call, node.results)
 
-    def _add_invocation(self, node: tuple, operands: list[Any], flat: int | None) -> None:
-        shared, (number,), site = self._shared, node[2], node[6]
+    def _named_body(self, number: int) -> tuple[str, str]:
         if number not in self._bodies:
-            name = self._body(number, shared.numbered("repeated_subgraph"), flat)
-            self._bodies[number] = name, _identifier(name, self.attributes[name]), flat
-        name, identifier, first = self._bodies[number]
-        if site is not None:
-            meta = self._meta(site)
-        elif flat is None or first is None:
+            name = self._body(number, self._shared.numbered("repeated_subgraph"))
+            self._bodies[number] = name, _identifier(name, self.attributes[name])
+        return self._bodies[number]
+
+    def _invoke(self, body: int, operands: list[Any], results: list[Value], meta: dict) -> None:
+        name, identifier = self._named_body(body)
+        arguments = self._refer_to(name, meta), identifier, *operands
+        self._unpack(self._add(higher_order.invoke_subgraph, arguments, {}, meta), results)
+
+    def _add_folded_call(self, call: _core.BodyCall) -> None:
+        shared, (name, _) = self._shared, self._named_body(call.body)
+        meta: dict[str, Any]
+        if (first := shared.first_run(call.body)) is None:
             meta = {"nn_module_stack": copies.common_stack(_stacks_in(self.attributes[name]))}
         else:
-            size = shared.flat_size(node)
-            own = shared.sites(flat, size)
+            own = shared.sites(*call.run)
             meta = {
                 "nn_module_stack": copies.common_stack(stack for stack, _ in own),
-                "custom": {copies.KEY: copies.record(shared.sites(first, size), own)},
+                "custom": {copies.KEY: copies.record(shared.sites(*first), own)},
             }
-        arguments = self._refer_to(name, meta), identifier, *operands
-        self._unpack(self._add(higher_order.invoke_subgraph, arguments, {}, meta), node[3])
+        self._invoke(call.body, self.argument(call.operands), call.results, meta)
 
     def finish(self, result: Any) -> None:
         self.graph.output(result)
@@ -343,7 +371,7 @@ class GraphBuilder:
 
     def finish_module(self, result: Any) -> fx.GraphModule:
         self.finish(result)
-        return fx.GraphModule(self.attributes, self.graph)
+        return self.module()
 
 
 def _stacks_in(module: fx.GraphModule) -> list[dict]:

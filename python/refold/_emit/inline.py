@@ -11,9 +11,9 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from refold._emit import copies
-from refold._emit.graphs import append_node
+from refold._emit.emitter import append_node
 from refold._emit.inlined_values import CallValues
+from refold._fx import copies
 from refold._torch import collector, private
 from refold._trace.fakes import MetaTensors
 

@@ -9,11 +9,11 @@ import torch
 from torch import fx
 
 from refold import _core
-from refold._emit import copies
+from refold._fx import copies
 from refold._fx.examples import EXAMPLE_KEYS, INT64
 from refold._torch import private
 
-_SPELLED_BY_REPR = (torch.dtype, torch.layout, torch.memory_format, type(Ellipsis), bytes)
+_NAMED_BY_REPR = (torch.dtype, torch.layout, torch.memory_format, type(Ellipsis), bytes)
 
 # What tracers note for people, or work out again from the graph. Any other key is an annotation.
 LABELS = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn")
@@ -30,7 +30,7 @@ _NOT_ANNOTATIONS = frozenset(
 )
 
 
-class Arguments:
+class ArgumentFlattener:
     """Flattens arguments. `of_node` describes a node that is met among them."""
 
     def __init__(self, of_node: Callable[[fx.Node], object]) -> None:
@@ -52,7 +52,7 @@ class Arguments:
         if meta.keys() <= _NOT_ANNOTATIONS:
             return ""
         return ", ".join(
-            f"{key}={' '.join(map(spelling, self._items(value)))}"
+            f"{key}={' '.join(map(text_of, self._items(value)))}"
             for key, value in sorted(copies.without_record(meta).items())
             if key not in _NOT_ANNOTATIONS and not (key == "custom" and not value)
         )
@@ -76,7 +76,7 @@ class Arguments:
         else:
             yield self._constant(argument)
             return
-        yield _core.Spelled(f"{kind} of {len(parts)}")
+        yield _core.Opaque(f"{kind} of {len(parts)}")
         for part in parts:
             yield from self._items(part)
 
@@ -84,17 +84,17 @@ class Arguments:
         if value is None or type(value) in (bool, float, complex):
             return value
         if type(value) is str:
-            return value if value.isprintable() else _core.Spelled(ascii(value))
+            return value if value.isprintable() else _core.Opaque(ascii(value))
         if type(value) is int:
-            return value if value in INT64 else _core.Spelled(f"int {value}")
+            return value if value in INT64 else _core.Opaque(f"int {value}")
         if isinstance(value, torch.device):
             return str(value)
-        if isinstance(value, (*_SPELLED_BY_REPR, private.OpOverload)):
-            return _core.Spelled(repr(value))
+        if isinstance(value, (*_NAMED_BY_REPR, private.OpOverload)):
+            return _core.Opaque(repr(value))
         if is_enum(value):
-            return _core.Spelled(f"{type(value).__module__}.{value}")
+            return _core.Opaque(f"{type(value).__module__}.{value}")
         self.identities_used += 1
-        return _core.Spelled(f"the {type(value).__name__} at {id(value):#x}")
+        return _core.Opaque(f"the {type(value).__name__} at {id(value):#x}")
 
 
 def is_enum(value: Any) -> bool:
@@ -102,11 +102,13 @@ def is_enum(value: Any) -> bool:
     return hasattr(type(value), "__members__")
 
 
-def spelling(item: Any) -> str:
+def text_of(item: Any) -> str:
     """Of a flattened constant."""
+    if type(item) is list:
+        return f"[{', '.join(map(text_of, item))}]"
     if type(item) in (float, complex) and item != item:
         return f"{item} {struct.pack('dd', item.real, item.imag).hex()}"
-    return f"<{item.text}>" if type(item) is _core.Spelled else repr(item)
+    return f"<{item.text}>" if type(item) is _core.Opaque else repr(item)
 
 
 def operands(arguments: list[object]) -> Iterator[object]:
@@ -114,6 +116,6 @@ def operands(arguments: list[object]) -> Iterator[object]:
     for argument in arguments:
         yield argument
         if isinstance(argument, list) and any(
-            type(item) in (_core.Use, _core.Inner) for item in argument
+            type(item) in (_core.Use, _core.InnerGraph) for item in argument
         ):
             yield from argument

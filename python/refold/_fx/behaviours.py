@@ -8,7 +8,7 @@ from torch import fx
 
 from refold import _core
 from refold._fx import arguments
-from refold._fx.described import Call, DescribedGraph, items_of
+from refold._fx.described import DescribedCall, DescribedGraph, items_of
 from refold._fx.examples import example
 from refold._fx.observer import Behaviour, Observer, is_foreign, unknown
 from refold._torch import private
@@ -25,7 +25,7 @@ class Behaviours:
         self.live = self._observer.live
         self._known: dict[tuple[Any, ...], Behaviour] = {}
 
-    def of(self, call: Call, graph: DescribedGraph, state: Ambient) -> Behaviour:
+    def of(self, call: DescribedCall, graph: DescribedGraph, state: Ambient) -> Behaviour:
         node = call.node
         inner = [graph.inner[used] for used in node.all_input_nodes if used in graph.inner]
         if node.op == "call_module":
@@ -52,7 +52,7 @@ class Behaviours:
         if items_of(node, seen.result) is not None:
             self.live.update({user: seen.result[user.args[1]] for user in node.users})
 
-    def _observed(self, call: Call, graph: DescribedGraph, state: Ambient) -> Behaviour:
+    def _observed(self, call: DescribedCall, graph: DescribedGraph, state: Ambient) -> Behaviour:
         signature = _signature(call, graph, state)
         known = self._known.get(signature)
         if known is not None and not is_foreign(call.node.target):
@@ -65,7 +65,7 @@ class Behaviours:
         return seen
 
 
-def _signature(call: Call, graph: DescribedGraph, state: Ambient) -> tuple[Any, ...]:
+def _signature(call: DescribedCall, graph: DescribedGraph, state: Ambient) -> tuple[Any, ...]:
     nodes = call.node.all_input_nodes
     places = {graph.numbers.get(used): at for at, used in enumerate(nodes)}
     result = example(call.node)
@@ -77,7 +77,7 @@ def _signature(call: Call, graph: DescribedGraph, state: Ambient) -> tuple[Any, 
         any(map(torch.is_tensor, result if isinstance(result, tuple | list) else [result])),
         *[_operand(graph, used) for used in nodes],
         *[
-            places[item.value] if type(item) is _core.Use else arguments.spelling(item)
+            places[item.value] if type(item) is _core.Use else arguments.text_of(item)
             for argument in call.arguments
             for item in (argument if type(argument) is list else (argument,))
         ],
@@ -90,7 +90,7 @@ def _operand(graph: DescribedGraph, node: fx.Node) -> object:
     value = graph.values[graph.numbers[node]]
     if type(value.facts) is tuple:
         return (value.facts[0], private.is_view(value.example))
-    if type(value.facts) is _core.Spelled:
+    if type(value.facts) is _core.Opaque:
         # Only a subclass's description says all about it.
         return value.facts.text if private.is_wrapper_subclass(value.example) else node
     return (type(value.facts), value.facts)
@@ -103,6 +103,7 @@ def _of_inner_graphs(
     written: set[int | None] = set()
     for graph in inner:
         seen.effects |= graph.effects
+        seen.has_sparse_gradient |= graph.has_sparse_gradient
         seen.doubt = seen.doubt or graph.doubt
         numbers = [number for call in graph.calls for number in call.written]
         written |= graph.storages(graph.inputs) & graph.storages(numbers)

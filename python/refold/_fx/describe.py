@@ -18,8 +18,9 @@ from refold import _core
 from refold._core import Effects
 from refold._fx import arguments, naming
 from refold._fx.behaviours import Behaviours
-from refold._fx.described import Call, DescribedGraph, Scope, Value, items_of
-from refold._fx.examples import NO_EXAMPLE, ExampleDescriber, example
+from refold._fx.described import DescribedCall, DescribedGraph, DescribedValue, OpenScope, items_of
+from refold._fx.examples import NO_EXAMPLE, ExampleDescriber, example, is_plain_tensor
+from refold._fx.numbers import NUMBER_POSITIONS, dropout_form
 from refold._fx.observer import Behaviour
 from refold._fx.watcher import operator_name
 from refold._report import recording
@@ -27,10 +28,10 @@ from refold._report.naming import module_of
 from refold._torch import ambient, private
 
 _BY_RULE = _core.Observation(follows_rule=True)
-_SCOPE_TOKEN = _core.Spelled("the scope's token")
+_SCOPE_TOKEN = _core.Opaque("the scope's token")
 
 
-class Description:
+class DescribedProgram:
     """The engine's program, and the way back from its numbers to FX."""
 
     def __init__(
@@ -45,6 +46,8 @@ class Description:
         `named` are nodes that something outside the graph refers to."""
         self.program = _core.Program()
         self.graphs: dict[int, DescribedGraph] = {}
+        # Those of all graphs, in the order in which the engine has numbered them.
+        self.calls: list[DescribedCall] = []
         self.trained, self.trains = trained, trains
         self.is_export = not any("example_value" in node.meta for node in module.graph.nodes)
         self.examples = ExampleDescriber(self.program)
@@ -61,16 +64,17 @@ class Description:
                 # Dropping its token ends an inference mode that the graph leaves on.
                 self.behaviours.live.clear()
 
-    def plan(
+    def fold(
         self, name: str, target: _core.Target, min_nodes: int, lifts_numbers: bool
-    ) -> tuple[_core.Plan, _core.Report]:
+    ) -> _core.Report:
+        """Sets `folding`."""
         target.obstacle = target.obstacle or self.behaviours.obstacle
-        plan, report = self.program.plan(name, target, min_nodes, lifts_numbers)
+        self.folding, report = self.program.fold(name, target, min_nodes, lifts_numbers)
         recording.note_plan(report)
-        return plan, report
+        return report
 
     def enter(self, state: ambient.Ambient) -> None:
-        self.state, self.untold = state, state.untold(self.entry)
+        self.state, self.other_settings = state, state.beyond_settings(self.entry)
         state.tell(self.program)
 
     def describe(self, module: fx.GraphModule, named: Collection[str] = ()) -> DescribedGraph:
@@ -84,11 +88,11 @@ class Description:
 
 
 class _GraphDescriber:
-    def __init__(self, whole: Description, graph: DescribedGraph, is_root: bool) -> None:
+    def __init__(self, whole: DescribedProgram, graph: DescribedGraph, is_root: bool) -> None:
         self._whole, self._graph, self._is_root = whole, graph, is_root
-        self._arguments = arguments.Arguments(self._argument_for)
+        self._arguments = arguments.ArgumentFlattener(self._argument_for)
         self._constants: dict[fx.Node, object] = {}
-        self._scopes: tuple[Scope, ...] = ()
+        self._scopes: tuple[OpenScope, ...] = ()
         self._takes_token = False
         self._outer_states: list[ambient.Ambient] = []
         self._inference_storages: set[int] = set()
@@ -119,20 +123,20 @@ class _GraphDescriber:
 
     def _output(self, leaf: Any) -> object:
         flat = self._arguments.flatten(leaf, False)
-        return _core.Spelled(repr(leaf)) if isinstance(flat, list) else flat
+        return _core.Opaque(repr(leaf)) if isinstance(flat, list) else flat
 
     def _argument_for(self, node: fx.Node) -> object:
         number = self._graph.numbers.get(node)
         if number is None:
             # An annotation may name a node of any graph.
-            return self._constants.get(node) or _core.Spelled(f"the node at {id(node):#x}")
+            return self._constants.get(node) or _core.Opaque(f"the node at {id(node):#x}")
         is_token = self._scopes and node is self._graph.calls[self._scopes[-1].opener].node
         return _SCOPE_TOKEN if is_token and self._takes_token else self._graph.values[number].use
 
     def _add_value(self, node: fx.Node, index: int | None, value: Any, facts: object) -> None:
         values = self._graph.values
         reader = node if index is None else None
-        values.append(Value(node, index, value, reader, facts, _core.Use(len(values))))
+        values.append(DescribedValue(node, index, value, reader, facts, _core.Use(len(values))))
 
     def _add_input(self, node: fx.Node, value: Any) -> None:
         facts = self._whole.examples.describe(value, trained=node.name in self._whole.trained)
@@ -145,7 +149,7 @@ class _GraphDescriber:
         if isinstance(stored, fx.GraphModule):
             inner = self._whole.describe(stored)
             self._graph.inner[node] = self._graph.inner[inner.number] = inner
-            self._constants[node] = _core.Inner(inner.number)
+            self._constants[node] = _core.InnerGraph(inner.number)
         elif self._is_root:
             is_tensor = isinstance(stored, torch.Tensor) and "example_value" not in node.meta
             self._add_input(node, stored if is_tensor else example(node))
@@ -153,7 +157,8 @@ class _GraphDescriber:
             # Nothing is passed for it, so it is compared by identity.
             flat = [self._arguments.flatten(stored, False)]
             self._append(
-                Call(node, "get_attr", "attribute", flat, [], "", self._scopes), Behaviour()
+                DescribedCall(node, "get_attr", "attribute", flat, [], "", self._scopes),
+                Behaviour(),
             )
 
     def _add_call(self, node: fx.Node) -> None:
@@ -161,9 +166,10 @@ class _GraphDescriber:
         op, identity = whole.labels(node.target)
         is_by_rule = self._follows_rule(node, op, identity)
         annotation = self._arguments.annotation(node.meta)
-        if whole.untold:
-            annotation = f"{annotation} {whole.untold}".lstrip()
-        call = Call(node, op, identity, [], list(node.kwargs), annotation, self._scopes)
+        inner = () if is_by_rule else map(self._graph.inner.get, node.all_input_nodes)
+        parts = [annotation, whole.other_settings, *(it.annotation for it in inner if it)]
+        annotation = " ".join(filter(None, parts))
+        call = DescribedCall(node, op, identity, [], list(node.kwargs), annotation, self._scopes)
         self._flatten_arguments(call, is_by_rule)
         if node.target is torch.ops.aten._assert_scalar.default and isinstance(
             call.arguments[-1], str
@@ -177,10 +183,10 @@ class _GraphDescriber:
         if node.target is private.invoke_subgraph:
             del call.arguments[1]
         elif node.args and isinstance(node.args[0], fx.Node):
-            call.with_number = (node.target, node.args[0])
+            call.with_number = (node.target, node.args[:1])
         return self._append(call, None)
 
-    def _flatten_arguments(self, call: Call, has_schema: bool) -> None:
+    def _flatten_arguments(self, call: DescribedCall, has_schema: bool) -> None:
         flatten, node = self._arguments.flatten, call.node
         call.arguments = [flatten(it, has_schema) for it in (*node.args, *node.kwargs.values())]
 
@@ -189,7 +195,7 @@ class _GraphDescriber:
         if not (whole.is_export and node.op == "call_function" and whole.has_rule(op)):
             return False
         if identity == "OpOverload":
-            return not whole.untold and all(
+            return not whole.other_settings and all(
                 example(used) is not NO_EXAMPLE or used.op == "get_attr"
                 for used in node.all_input_nodes
             )
@@ -199,26 +205,29 @@ class _GraphDescriber:
         takes_tensor = any(torch.is_tensor(example(used)) for used in node.all_input_nodes)
         return identity == "function" and (op.startswith("torch.") or not takes_tensor)
 
-    def _add_observed(self, call: Call) -> None:
+    def _add_observed(self, call: DescribedCall) -> None:
         seen = self._whole.behaviours.of(call, self._graph, self._whole.state)
         if seen.is_stateful:
             return self._add_stateful(call, seen)
-        if seen.with_number is not None and len(call.node.all_input_nodes) == 1:
-            self._respell(call, *seen.with_number)
+        form = seen.with_number or dropout_form(call.node)
+        if form is not None and len(call.node.all_input_nodes) == 1 and not seen.doubt:
+            self._as_operator(call, *form)
         return self._append(call, seen)
 
-    def _respell(self, call: Call, aten: Any, at: int, number: float) -> None:
+    def _as_operator(self, call: DescribedCall, aten: Any, constants: tuple[Any, ...]) -> None:
         """`x * 2`, `2 * x` and `x.mul(2)` are one operator, whose number the engine may lift."""
-        tensor = call.node.all_input_nodes[at]
+        (tensor,), name = call.node.all_input_nodes, operator_name(aten)
         value = example(tensor)
-        if torch.is_tensor(value) and _core.can_lift_number(
-            operator_name(aten), ambient.dtype_name(value.dtype), str(value.device), value.dim()
+        if not (is_plain_tensor(value) and self._whole.has_rule(name)):
+            return
+        if aten in NUMBER_POSITIONS or _core.can_lift_number(
+            name, ambient.dtype_name(value.dtype), str(value.device), value.dim()
         ):
-            call.op, call.identity, call.names = operator_name(aten), "", []
-            call.arguments = [self._argument_for(tensor), self._arguments.flatten(number, True)]
-            call.with_number = (aten, tensor)
+            call.op, call.identity, call.names = name, "", []
+            call.arguments = [self._arguments.flatten(it, True) for it in (tensor, *constants)]
+            call.with_number = (aten, (tensor, *constants)[: NUMBER_POSITIONS.get(aten, 1)])
 
-    def _add_stateful(self, call: Call, seen: Behaviour) -> None:
+    def _add_stateful(self, call: DescribedCall, seen: Behaviour) -> None:
         whole, node, position = self._whole, call.node, len(self._graph.calls)
         before, after = whole.state, ambient.Ambient.now()
         if example(node) is NO_EXAMPLE or after != before:
@@ -243,12 +252,12 @@ class _GraphDescriber:
             takes_value = any(used in self._graph.numbers for used in node.all_input_nodes)
             kind = _core.ScopeKind.transform if takes_value else after.kind_of_scope(before)
             self._append(call, Behaviour(Effects.opens_scope), kind)
-            self._scopes += (Scope(position),)
+            self._scopes += (OpenScope(position),)
             self._outer_states.append(before)
         whole.enter(after)
 
     def _observation(
-        self, call: Call, seen: Behaviour, scope: _core.ScopeKind
+        self, call: DescribedCall, seen: Behaviour, scope: _core.ScopeKind
     ) -> _core.Observation:
         graph, nodes = self._graph, call.node.all_input_nodes
         call.written = [graph.numbers[nodes[at]] for at in seen.written]
@@ -260,6 +269,7 @@ class _GraphDescriber:
         ]
         graph.effects |= seen.effects & (Effects.random | Effects.ordered | Effects.unknown)
         graph.doubt = graph.doubt or (seen.doubt and f"holds {call.op}, which {seen.doubt}")
+        graph.has_sparse_gradient |= seen.has_sparse_gradient
         if seen.doubt:
             call.written = [number for _, number in uses]
         return _core.Observation(
@@ -270,9 +280,12 @@ class _GraphDescriber:
             self._whole.is_export,
             [position for position, number in uses if number in call.written],
             [position for position, number in uses if number in constant],
+            seen.has_sparse_gradient,
         )
 
-    def _result_facts(self, call: Call, seen: Behaviour, position: int, value: Any) -> object:
+    def _result_facts(
+        self, call: DescribedCall, seen: Behaviour, position: int, value: Any
+    ) -> object:
         graph, whole, storage = self._graph, self._whole, None
         if position in seen.aliases:
             base = graph.values[graph.numbers[call.node.all_input_nodes[seen.aliases[position]]]]
@@ -289,7 +302,10 @@ class _GraphDescriber:
         return facts
 
     def _append(
-        self, call: Call, seen: Behaviour | None, scope: _core.ScopeKind = _core.ScopeKind.settings
+        self,
+        call: DescribedCall,
+        seen: Behaviour | None,
+        scope: _core.ScopeKind = _core.ScopeKind.settings,
     ) -> None:
         """Without `seen`, the node follows its rule."""
         whole, graph, node = self._whole, self._graph, call.node
@@ -315,7 +331,9 @@ class _GraphDescriber:
             "" if seen is None else seen.doubt,
         )
         call.results = range(first, first + len(results))
+        call.position = len(graph.calls)
         graph.calls.append(call)
+        whole.calls.append(call)
         if items is None:
             self._add_value(node, None, value, facts[0])
             graph.numbers[node] = first

@@ -4,14 +4,13 @@ A node that returns a tuple and the `getitem` nodes that take it apart count as 
 """
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
 
 from refold import _core
-from refold._fx.arguments import spelling
 
 
 def items_of(node: fx.Node, value: Any) -> list[Any] | None:
@@ -25,7 +24,7 @@ def items_of(node: fx.Node, value: Any) -> list[Any] | None:
 
 
 @dataclass(slots=True)
-class Value:
+class DescribedValue:
     """A result of `node`, or with `index` an item of it. `reader` is a node that holds it."""
 
     node: fx.Node
@@ -43,7 +42,7 @@ class Value:
 
 
 @dataclass(slots=True)
-class Scope:
+class OpenScope:
     """By the positions of its two nodes. One that is never closed has no closer."""
 
     opener: int
@@ -51,7 +50,7 @@ class Scope:
 
 
 @dataclass(slots=True)
-class Call:
+class DescribedCall:
     node: fx.Node
     op: str
     identity: str
@@ -59,12 +58,13 @@ class Call:
     names: list[str]
     annotation: str
     # Those that are open just before it, outermost first.
-    scopes: tuple[Scope, ...]
+    scopes: tuple[OpenScope, ...]
+    position: int = -1
     results: range = range(0)
     written: list[int] = field(default_factory=list)
     is_scope_marker: bool = False
-    # The ATen operator and the tensor, if the call is no more than that with a number.
-    with_number: tuple[Any, fx.Node] | None = None
+    # The ATen operator and the arguments before its number, if the call is no more than that.
+    with_number: tuple[Any, tuple[Any, ...]] | None = None
     # It depends on an object or on state that only this graph is known to have.
     is_local: bool = False
 
@@ -73,8 +73,8 @@ class Call:
 class DescribedGraph:
     module: fx.GraphModule
     number: int = -1
-    calls: list[Call] = field(default_factory=list)
-    values: list[Value] = field(default_factory=list)
+    calls: list[DescribedCall] = field(default_factory=list)
+    values: list[DescribedValue] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)
     # The value that each node holds. A node that gives a constant or a graph has none.
     numbers: dict[fx.Node, int] = field(default_factory=dict)
@@ -85,34 +85,8 @@ class DescribedGraph:
     # What one run of it does.
     effects: _core.Effects = _core.Effects.none
     doubt: str = ""
+    has_sparse_gradient: bool = False
     is_local: bool = False
 
     def storages(self, numbers: Iterable[int]) -> set[int | None]:
         return {self.values[number].storage for number in numbers} - {None}
-
-    def structure(
-        self,
-        positions: Iterable[int],
-        operands: Iterable[int],
-        outputs: Iterable[object],
-        lifted: Collection[int] = (),
-    ) -> tuple[Any, ...]:
-        """Equal for runs that do the same to equal operands, in any graph of this process."""
-        places: dict[int, object] = {number: place for place, number in enumerate(operands)}
-
-        def spelled(item: Any) -> object:
-            if type(item) is _core.Use:
-                return places[item.value]
-            if type(item) is _core.Inner:
-                inner = self.inner[item.graph]
-                whole = inner.structure(range(len(inner.calls)), inner.inputs, inner.outputs)
-                return (inner.annotation, len(inner.inputs), whole)
-            return tuple(map(spelled, item)) if type(item) is list else spelling(item)
-
-        parts: list[object] = []
-        for position in positions:
-            call = self.calls[position]
-            given = call.arguments[:1] if position in lifted else call.arguments
-            parts.append((call.op, call.identity, call.annotation, *call.names, spelled(given)))
-            places.update({number: (len(parts), at) for at, number in enumerate(call.results)})
-        return (*parts, spelled(list(outputs)))

@@ -55,20 +55,20 @@ def sizes_within(value: Any) -> Iterator[Any]:
         yield from extents(value)
 
 
-def fingerprint(value: Any, spell: Callable[[Any], object]) -> tuple[Any, ...]:
-    """All that a compiler can see of a tensor or an integer, with `spell` applied to its sizes."""
+def fingerprint(value: Any, convert: Callable[[Any], object]) -> tuple[Any, ...]:
+    """All that a compiler can see of a tensor or an integer, with its sizes converted."""
     if not isinstance(value, torch.Tensor):
-        return (spell(value),)
+        return (convert(value),)
     common = (value.dtype, value.device, value.requires_grad, value.is_conj(), value.is_neg())
     if not private.is_wrapper_subclass(value):
-        return (*common, *map(spell, extents(value)))
+        return (*common, *map(convert, extents(value)))
     held, context = inner_tensors(value)
     inner = [
-        (name, fingerprint(it, spell) if isinstance(it, torch.Tensor) else _digest(it))
+        (name, fingerprint(it, convert) if isinstance(it, torch.Tensor) else _digest(it))
         for name, it in held.items()
     ]
     kind = (type(value), id(type(value)), _digest(context))
-    return (*kind, *common, *map(spell, (*value.shape, *value.stride())), *inner)
+    return (*kind, *common, *map(convert, (*value.shape, *value.stride())), *inner)
 
 
 def _digest(context: Any) -> str:
@@ -104,7 +104,7 @@ class ExampleDescriber:
     def __init__(self, program: _core.Program) -> None:
         self._program = program
         self._declared: set[str] = set()
-        self._spellings: dict[Any, object] = {}
+        self._scalars: dict[Any, object] = {}
         self._layouts: dict[tuple[Any, ...], int | None] = {}
 
     def describe(
@@ -132,9 +132,9 @@ class ExampleDescriber:
         ):
             return value
         elif private.is_wrapper_subclass(value):
-            return _core.Spelled(f"a tensor subclass {fingerprint(value, str)}")
+            return _core.Opaque(f"a tensor subclass {fingerprint(value, str)}")
         # No such value crosses a boundary, so its type is all that needs to match.
-        return _core.Spelled(f"a {type(value).__name__}")
+        return _core.Opaque(f"a {type(value).__name__}")
 
     def _layout(self, dtype: torch.dtype, device: torch.device, *rest: Any) -> int | None:
         name = dtype_name(dtype)
@@ -144,16 +144,16 @@ class ExampleDescriber:
 
     def _scalar(self, value: Any) -> object:
         made_as = (type(value), private.first_expression(value))
-        if made_as not in self._spellings:
+        if made_as not in self._scalars:
             expression = value.node.expr
             for symbol in sorted(expression.free_symbols, key=str):
                 self._declare(symbol, value.node.shape_env)
-            self._spellings[made_as] = (
+            self._scalars[made_as] = (
                 int(expression)
                 if expression.is_Integer
                 else _core.Symbolic(sympy.srepr(expression))
             )
-        return self._spellings[made_as]
+        return self._scalars[made_as]
 
     def _declare(self, symbol: Any, shapes: Any) -> None:
         if symbol.name in self._declared or not symbol.is_integer:

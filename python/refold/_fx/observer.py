@@ -32,8 +32,9 @@ class Behaviour:
     # For each tensor among the results, by its position, the operand whose memory it shares.
     aliases: dict[int, int] = field(default_factory=dict)
     changes_metadata: bool = False
-    # The one operator that it dispatched, if that took a tensor operand and a number.
-    with_number: tuple[Any, int, int | float] | None = None
+    has_sparse_gradient: bool = False
+    # The one operator that it dispatched, if that took a tensor operand and then these numbers.
+    with_number: tuple[Any, tuple[int | float, ...]] | None = None
     # The operators that it dispatched, with their arguments.
     trace: str = ""
     result: Any = None
@@ -139,6 +140,7 @@ class Observer:
             return unknown("gives nothing and runs no operator, so it may do anything")
 
         seen = Behaviour(operators.effects, result=result)
+        seen.has_sparse_gradient = operators.has_sparse_gradient
         seen.written = [at for at, own in enumerate(storages) if own & operators.written]
         seen.changes_metadata = before != [_metadata(value) for value in values]
         if self._writes_only_inside_transform(operands, operators):
@@ -195,10 +197,10 @@ class Observer:
         if len(operators.calls) != 1 or inspect.isfunction(node.target) or is_foreign(node.target):
             return
         operator, args, kwargs = operators.calls[0]
-        if len(args) == 2 and not kwargs and type(args[1]) in (int, float) and not seen.written:
-            for at, value in enumerate(values):
-                if value is args[0]:
-                    seen.with_number = (operator, at, args[1])
+        numbers = tuple(args[1:])
+        is_on_operand = bool(args) and any(value is args[0] for value in values)
+        if is_on_operand and numbers and not kwargs and {*map(type, numbers)} <= {int, float}:
+            seen.with_number = (operator, numbers)
 
     @staticmethod
     def _without_tensors(node: fx.Node, result: Any, operators: OperatorWatcher) -> Behaviour:

@@ -18,8 +18,9 @@ class StandIns:
         self.mode = private.FakeTensorMode(shape_env=self.shapes)
         self._size_of = size_of
 
-    def of(self, value: Any, is_leaf: bool = True) -> Any:
-        """Only a tensor that is no leaf can both require a gradient and be written."""
+    def of(self, value: Any, is_leaf: bool = True, offset: Any = None) -> Any:
+        """Only a tensor that is no leaf can both require a gradient and be written. `offset` takes
+        the place of a plain tensor's own."""
         if isinstance(value, SYMBOLIC):
             return self._size_of(value)
         if isinstance(value, tuple | list):
@@ -32,9 +33,8 @@ class StandIns:
             torch.inference_mode(False),
             torch.enable_grad(),
         ):
-            made = (
-                self._subclass(value) if private.is_wrapper_subclass(value) else self._plain(value)
-            )
+            is_subclass = private.is_wrapper_subclass(value)
+            made = self._subclass(value) if is_subclass else self._plain(value, offset)
             if not value.requires_grad:
                 return made
             if is_leaf:
@@ -44,9 +44,9 @@ class StandIns:
     def _sizes(self, sizes: Any) -> list[Any]:
         return [self.of(size) for size in sizes]
 
-    def _plain(self, value: torch.Tensor) -> torch.Tensor:
+    def _plain(self, value: torch.Tensor, offset: Any) -> torch.Tensor:
         sizes, strides = self._sizes(value.shape), self._sizes(value.stride())
-        offset = self.of(value.storage_offset())
+        offset = self.of(value.storage_offset()) if offset is None else offset
         options = {"dtype": value.dtype, "device": value.device}
         if type(offset) is int and offset == 0:
             made = torch.empty_strided(sizes, strides, **options)

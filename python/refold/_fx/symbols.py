@@ -5,7 +5,6 @@ from typing import Any
 import sympy
 import torch
 
-from refold._fx.described import DescribedGraph
 from refold._fx.examples import is_plain_tensor, sizes_within
 from refold._torch import private
 
@@ -27,13 +26,12 @@ def symbols_in(examples: list[Any]) -> list[sympy.Symbol]:
 
 
 class Symbols:
-    def __init__(self, root: DescribedGraph) -> None:
+    def __init__(self, examples: dict[Any, Any]) -> None:
+        """`examples` has that of each input."""
         # The input, the dimension if that is a tensor, and the example.
-        self._sources: dict[sympy.Symbol, tuple[int, int | None, torch.SymInt]] = {}
-        inputs = [(number, root.values[number].example) for number in root.inputs]
-        sizes: list[tuple[int, int | None, Any]] = [
-            (number, None, value) for number, value in inputs
-        ]
+        self._sources: dict[sympy.Symbol, tuple[Any, int | None, torch.SymInt]] = {}
+        inputs = examples.items()
+        sizes: list[tuple[Any, int | None, Any]] = [(key, None, value) for key, value in inputs]
         sizes += [
             (number, dimension, size)
             for number, value in inputs
@@ -45,12 +43,12 @@ class Symbols:
                 for expression in (private.first_expression(source[2]), source[2].node.expr):
                     self._sources.setdefault(expression, source)
 
-    def source(self, symbol: sympy.Symbol) -> tuple[int, int | None, torch.SymInt]:
+    def source(self, symbol: sympy.Symbol) -> tuple[Any, int | None, torch.SymInt]:
         if symbol not in self._sources:
             raise Unsupported(f"no input gives the value of the size {symbol}")
         return self._sources[symbol]
 
-    def hidden_in(self, examples: list[Any]) -> list[int]:
+    def hidden_in(self, examples: list[Any]) -> list[Any]:
         """The inputs that give the symbols which are no plain size or stride of an example."""
         plain = {
             size.node.expr

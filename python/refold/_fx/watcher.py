@@ -32,7 +32,7 @@ def storages_within(value: Any) -> Iterator[int]:
 
 @functools.cache
 def operator_name(operator: Any) -> str:
-    """As the engine spells it."""
+    """As the engine names it."""
     return str(operator).removesuffix(".default")
 
 
@@ -46,6 +46,7 @@ class OperatorWatcher(private.TorchDispatchMode):
         self.calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
         self.effects = Effects.none
         self.written: set[int] = set()
+        self.has_sparse_gradient = False
         # From a result's storage to the one that a schema says it may share.
         self.aliases: dict[int, int] = {}
         self._results: list[Any] = []
@@ -66,6 +67,7 @@ class OperatorWatcher(private.TorchDispatchMode):
         schema = private.schema(operator)
         given = {parameter.name: parameter.default_value for parameter in schema.arguments}
         given |= dict(zip(given, args, strict=False)) | kwargs
+        self.has_sparse_gradient |= any(given.get(it) is True for it in ("sparse", "sparse_grad"))
         marks = {p.name: p.alias_info for p in schema.arguments if p.alias_info is not None}
         written = [name for name, mark in marks.items() if mark.is_write]
         draws = torch.Tag.nondeterministic_seeded in operator.tags

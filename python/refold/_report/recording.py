@@ -119,7 +119,7 @@ def _finish(current: _Graph) -> None:
         report = _core.unplanned([module_of(node) for node in calls])
     report.add_history(
         current.name,
-        len(calls) if current.parts else None,
+        len(calls) if current.parts and current.module is not None else None,
         list(current.phases.items()),
         [astuple(part) for part in current.parts],
         current.fallbacks,
@@ -163,7 +163,8 @@ def compiling(part: Part, module: Any) -> Iterator[None]:
     """Around the compiler's work on `module`. What it asks of refold is about other graphs."""
     from refold._torch import private
 
-    note_module(module)
+    if _thread.graph is not None and _thread.graph.report is None:
+        note_module(module)
     part.nodes, part.origin = len(_calls(module)), _core.PartOrigin.compiled
     hits, start = private.disk_cache_hits(), time.perf_counter()
     try:

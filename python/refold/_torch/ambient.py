@@ -109,7 +109,7 @@ class Ambient(NamedTuple):
             dtype_name(self.default_dtype),
         )
 
-    def untold(self, entry: "Ambient") -> str:
+    def beyond_settings(self, entry: "Ambient") -> str:
         """What differs from `entry`, among the fields that the engine's settings lack."""
         told = ("grad_enabled", "inference_mode", "default_dtype", "autocast", "autocast_depth")
         parts = [

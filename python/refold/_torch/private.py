@@ -215,6 +215,13 @@ def mark_static_inputs(module: Any, is_static: list[bool]) -> None:
         node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"} if static else {}
 
 
+def attach_hook_graphs(module: Any) -> None:
+    """AOTAutograd compiles saved-tensor hooks that are graphs. Its disk cache looks here."""
+    hooks = __getattr__("top_hooks")(True)
+    if hooks and all(isinstance(hook, torch.fx.GraphModule) for hook in hooks):
+        module.saved_tensors_hooks_pack_0, module.saved_tensors_hooks_unpack_0 = hooks
+
+
 def is_static_input(node: Any) -> bool:
     return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
@@ -281,7 +288,10 @@ def own_tracing_context(fake_mode: Any) -> Iterator[None]:
         donations: Any = mock.patch.object(
             __getattr__("graph_compile"), "collect_bw_donated_buffer_idxs", lambda *_, **__: []
         )
-        with __getattr__("tracing")(contexts(fake_mode)), donations:
+        # By default, hooks that are graphs pack only what could be donated.
+        config, setting = __getattr__("autograd_config"), "saved_tensors_hooks_filtering_mode"
+        packed = {setting: "no_static"} if getattr(config, setting) == "donated" else {}
+        with __getattr__("tracing")(contexts(fake_mode)), donations, config.patch(packed):
             yield
     finally:
         # If this count moves, DDP's splitter runs the compiled code on fake tensors. It should run

@@ -81,7 +81,7 @@ void bind_tracing(nb::module_& module) {
       .def_ro("meta", &TracedValue::meta)
       .def_ro("storage", &TracedValue::storage)
       .def_ro("scalar", &TracedValue::scalar)
-      .def_ro("last_use", &TracedValue::last_use);
+      .def_ro("is_lifted", &TracedValue::is_lifted);
   nb::class_<TracedProgram>(module, "TracedProgram")
       .def_prop_ro("store", &TracedProgram::store)
       .def_prop_ro("root", &TracedProgram::root)
@@ -90,7 +90,10 @@ void bind_tracing(nb::module_& module) {
       .def("draws", &TracedProgram::draws)
       .def("written", &TracedProgram::written)
       .def("violations", &TracedProgram::violations)
-      .def("fold", &TracedProgram::fold);
+      .def("trains", &TracedProgram::trains)
+      .def_prop_ro("folding", &TracedProgram::folding)
+      .def("fold", &TracedProgram::fold, "name"_a, "min_nodes"_a, "lifts_numbers"_a,
+           "trace_seconds"_a, "target"_a = nb::none());
   bind_recorder(module);
 }
 

@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <chrono>
 
-#include "refold/graph/plan.h"
-
 namespace refold::python {
 namespace {
 
@@ -17,10 +15,10 @@ class GraphReader {
     const std::span<const Argument> traced = store.tracer.values();
     for (uint32_t at = 0; at < graph.value_count(); ++at) {
       const Label& label = graph.label(ValueId{at});
-      REFOLD_CHECK(label.tag < traced.size());
-      const Argument& fake = traced[label.tag];
       TracedValue value{std::string(label.name), -1, 0, nb::none()};
-      if (fake.is_tensor()) {
+      if (label.tag == no_tag) {
+        value.is_lifted = true;
+      } else if (const Argument& fake = traced[label.tag]; fake.is_tensor()) {
         value.meta = static_cast<uint32_t>(fake.tensor().meta);
         value.storage = static_cast<uint64_t>(fake.tensor().storage);
       } else {
@@ -30,24 +28,16 @@ class GraphReader {
     }
   }
 
-  nb::tuple read() {
-    nb::list inputs;
-    for (const ValueId input : graph_.inputs()) inputs.append(values_[index(input)]);
-    nb::list nodes;
-    for (; position_ < graph_.nodes().size(); ++position_) nodes.append(node(NodeId{position_}));
-    nb::list outputs;
-    for (const Operand output : graph_.outputs()) outputs.append(leaf(output));
-    return nb::make_tuple(inputs, nodes, outputs);
+  nb::tuple read(const detail::PlannedGraph* planned) {
+    return read_graph(
+        graph_, planned, [this](Operand operand) { return leaf(operand); },
+        [this](NodeId id) { return node(id); });
   }
 
  private:
   nb::object leaf(Operand operand) {
-    if (!operand.is_value()) {
-      return store_.constants.object(store_.context.constant(operand.constant()));
-    }
-    const nb::object& value = values_[index(operand.value())];
-    nb::inst_ptr<TracedValue>(value)->last_use = position_;
-    return value;
+    if (operand.is_value()) return values_[index(operand.value())];
+    return store_.constants.object(store_.context.constant(operand.constant()));
   }
 
   nb::object argument(std::span<const Operand> operands) {
@@ -59,18 +49,18 @@ class GraphReader {
 
   nb::tuple node(NodeId id) {
     const Node& node = graph_.node(id);
-    const Tag tag = graph_.label(id).tag;
-    const CallSite* const site = tag == no_tag ? nullptr : &store_.sites.at(tag);
-    const TorchOperator* const op = site != nullptr ? site->op : nullptr;
+    const CallSite& site = store_.sites.at(graph_.label(id).tag);
+    const TorchOperator* const op = site.op;
     nb::list args;
     nb::dict kwargs;
     nb::list bodies;
     for_each_argument(graph_.operands(node), [&](size_t at, std::span<const Operand> operands) {
       if (operands.front().kind() == Operand::Kind::graph) {
         bodies.append(index(operands.front().graph()));
-      } else if (op == nullptr || at < site->positional) {
+      } else if (op == nullptr || at < site.positional) {
         args.append(argument(operands));
-      } else if ((site->keywords >> at & 1) != 0) {
+      } else if ((site.keywords >> at & 1) != 0 || operands.front().is_value()) {
+        // A lifted number may stand where this copy had left the default.
         kwargs[op->parameter_names[at]] = argument(operands);
       }
     });
@@ -79,25 +69,24 @@ class GraphReader {
       results.append(values_[index(node.result(at))]);
     }
     const Argument& scope = store_.context.constant(node.annotation);
-    return nb::make_tuple(op != nullptr ? op->target : nb::cast(node.op->name()), args,
-                          op != nullptr ? nb::object(kwargs) : nb::object(bodies), results,
-                          static_cast<int>(op != nullptr ? op->form : ResultForm::tuple),
-                          scope.is_none() ? 0 : scope.integer(),
-                          site == nullptr ? nb::object(nb::none())
-                                          : nb::make_tuple(site->stack, site->module,
-                                                           site->function, site->function_calls));
+    return nb::make_tuple(
+        op != nullptr ? op->target : nb::cast(node.op->name()), args,
+        op != nullptr ? nb::object(kwargs) : nb::object(bodies), results,
+        static_cast<int>(op != nullptr ? op->form : ResultForm::tuple),
+        scope.is_none() ? 0 : scope.integer(),
+        nb::make_tuple(site.stack, site.module, site.function, site.function_calls));
   }
 
   TraceStore& store_;
   const Graph& graph_;
   std::vector<nb::object> values_;
-  uint32_t position_ = 0;
 };
 
 }  // namespace
 
 nb::tuple TracedProgram::graph(uint32_t number) const {
-  return GraphReader(*store_, program_.graph(GraphId{number})).read();
+  return GraphReader(*store_, program_.graph(GraphId{number}))
+      .read(folding_ ? folding_->planned(number) : nullptr);
 }
 
 nb::list TracedProgram::sites() const {
@@ -127,6 +116,20 @@ bool TracedProgram::draws() const {
   });
 }
 
+bool TracedProgram::trains() const {
+  const GraphFacts& facts = store_->tracer.facts();
+  const Context& context = store_->context;
+  const std::span<const Node> nodes = flat_.root().nodes();
+  for (size_t at = 0; at < nodes.size(); ++at) {
+    if (!context.settings(facts.nodes[at].settings).grad_enabled) continue;
+    for (uint32_t result = 0; result < nodes[at].result_count; ++result) {
+      const Argument& value = facts.value(nodes[at].result(result));
+      if (value.is_tensor() && context.meta(value.tensor().meta).requires_grad) return true;
+    }
+  }
+  return false;
+}
+
 nb::list TracedProgram::violations() const {
   nb::list all;
   for (const ConstraintViolation& found : constraint_violations(program_)) {
@@ -136,9 +139,9 @@ nb::list TracedProgram::violations() const {
   return all;
 }
 
-std::pair<TracedProgram, tools::Report> TracedProgram::fold(const std::string& name,
-                                                            uint32_t min_nodes, bool lifts_numbers,
-                                                            double trace_seconds) const {
+std::pair<TracedProgram, tools::Report> TracedProgram::fold(
+    const std::string& name, uint32_t min_nodes, bool lifts_numbers, double trace_seconds,
+    const std::optional<detail::Target>& target) const {
   tools::Report report{.name = name,
                        .constraints = constraint_violations(program_),
                        .cache = store_->mode.cache().stats(),
@@ -149,15 +152,13 @@ std::pair<TracedProgram, tools::Report> TracedProgram::fold(const std::string& n
   }
   std::ranges::stable_sort(report.bypass_sites, std::greater(), &tools::BypassSite::calls);
   const auto start = std::chrono::steady_clock::now();
-  const detail::Plan plan =
-      plan_folding(program_, store_->tracer.facts(), detail::Target::exported(),
-                   {.min_nodes = min_nodes, .lift_numbers = lifts_numbers});
-  detail::Applied folded = apply(program_, plan);
+  TracedProgram result = *this;
+  result.folding_ = std::make_shared<Folding>(
+      flat_, store_->tracer.facts(), target.value_or(detail::Target::exported()),
+      FoldOptions{.min_nodes = min_nodes, .lift_numbers = lifts_numbers}, report.analysis);
+  result.program_ = result.folding_->program();
   report.fold_seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  report.analysis = std::move(folded.analysis);
-  TracedProgram result = *this;
-  result.program_ = std::move(folded.program);
   return {std::move(result), std::move(report)};
 }
 

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "fx_folding.h"
 #include "refold/tools/report.h"
 #include "trace_store.h"
 
@@ -17,8 +18,8 @@ struct TracedValue {
   uint64_t storage = 0;
   /// For anything else, as `TraceStore::spell` gives it.
   nb::object scalar;
-  /// The position of the last node that uses it, or the number of nodes for an output, or -1.
-  int64_t last_use = -1;
+  /// It is a number that differs between the calls of its body, and has none of the above.
+  bool is_lifted = false;
 };
 
 class TracedProgram {
@@ -28,9 +29,9 @@ class TracedProgram {
 
   std::shared_ptr<TraceStore> store() const { return store_; }
   uint32_t root() const { return index(program_.root_id()); }
-  /// `(inputs, nodes, outputs)`. A node is `(target, args, kwargs, results, form, scope, site)`. A
-  /// call of bodies has its operator's name as its target and their numbers as its `kwargs`. A site
-  /// is `(stack, module, function, calls of the function)`, or None for a call that folding made.
+  /// Null for a program as it was traced.
+  std::shared_ptr<Folding> folding() const { return folding_; }
+  /// As `read_graph` gives it. A node has the fields of `TracedNode` in `_emit/graphs.py`.
   nb::tuple graph(uint32_t number) const;
   /// For each node of the flat root, its module and its stack.
   nb::list sites() const;
@@ -38,17 +39,21 @@ class TracedProgram {
   nb::list written() const;
   /// Whether it draws random numbers.
   bool draws() const;
+  /// Whether it records anything for a backward pass.
+  bool trains() const;
   /// `(symbol, kind, guard, operator, source, declaration)` for each guard on the inputs.
   nb::list violations() const;
 
-  /// The folded program with its report. If it lifts numbers, only the report is of use.
+  /// The folded program with its report. The target is an export, unless another is given.
   std::pair<TracedProgram, tools::Report> fold(const std::string& name, uint32_t min_nodes,
-                                               bool lifts_numbers, double trace_seconds) const;
+                                               bool lifts_numbers, double trace_seconds,
+                                               const std::optional<detail::Target>& target) const;
 
  private:
   std::shared_ptr<TraceStore> store_;
   Program flat_;
   Program program_;
+  std::shared_ptr<Folding> folding_;
 };
 
 }  // namespace refold::python

@@ -32,6 +32,8 @@ struct Observation {
   std::vector<uint32_t> written_operands;
   /// Those through which no gradient flows, such as the second of `expand_as`.
   std::vector<uint32_t> constant_operands;
+  /// Its backward pass may give an operand a sparse gradient.
+  bool has_sparse_gradient = false;
 
   friend auto operator<=>(const Observation&, const Observation&) = default;
 };

@@ -26,7 +26,7 @@ struct PlannedCall : Run {
   /// In `Plan::graphs`.
   uint32_t body = 0;
   /// One for each of the body's `lifted`, passed after the operands.
-  std::vector<double> numbers;
+  std::vector<Argument> numbers;
 };
 
 /// One operand of a node, counted as in `Graph::operands`.
@@ -47,7 +47,8 @@ struct PlannedGraph {
   std::vector<PlannedCall> calls;
   /// The graph operands that now stand for one of `Plan::graphs`, in order.
   std::vector<std::pair<OperandPlace, uint32_t>> replaced;
-  /// The numbers that become operands, each a float64 tensor of rank 0 on the CPU. In order.
+  /// The numbers that become operands, in order. An index stays an integer, and any other becomes a
+  /// float64 tensor of rank 0 on the CPU.
   std::vector<OperandPlace> lifted;
   /// The positions of the operands that each call must pass as copies, since its backward pass may
   /// keep them and the caller overwrites them.
@@ -95,10 +96,19 @@ Plan plan_folding(const Program& program, const GraphFacts& facts, const Target&
 struct Applied : Folded {
   /// For each of `analysis.bodies`, its number in `Plan::graphs`.
   std::vector<uint32_t> bodies;
+  /// For each of `Plan::graphs`, what it has become, unless nothing calls it.
+  std::vector<std::optional<GraphId>> graphs;
 };
 
 /// `plan` must have been made for `program`, which stays as it was.
 Applied apply(const Program& program, const Plan& plan);
+
+/// As `apply`, but each piece that is compiled becomes a body too, in `plan` and in the program. So
+/// the root is the driver. The analysis counts only the bodies that repeat.
+Applied apply_with_pieces(const Program& program, Plan& plan);
+
+/// Equal for bodies, of any programs of this process, that do the same to equal operands.
+std::string body_key(const Program& program, GraphId body);
 
 /// The analysis of a graph that was not planned, from the module of each of its nodes.
 Analysis unplanned(std::span<const std::string_view> modules);

@@ -80,6 +80,10 @@ struct Target {
   bool needs_one_parent = false;
   /// Copies may differ in which symbol names a size.
   bool renames_symbols = false;
+  /// Copies may differ in where their tensors start in their storages.
+  bool takes_any_offset = false;
+  /// Where numbers are lifted, the probability of a draw and the index of a `select` are too.
+  bool lifts_probabilities_and_indices = false;
   uint32_t max_depth = UINT32_MAX;
   /// What one more distinct body costs, in nodes.
   uint32_t body_cost = 0;

@@ -1,0 +1,217 @@
+"""The emitter for a traced program that is compiled. Its graphs are as Dynamo would make them."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from refold import _core
+from refold._emit.emitter import FunctionEmitter, Graph, Source, append_node
+from refold._emit.graphs import GraphBuilder, Shared, TracedNode, Value
+from refold._torch import private
+from refold._trace.fakes import Fakes
+from refold._trace.scopes import Scope
+
+
+class _Computed(torch.autograd.Function):
+    """Makes a tensor one that needs a gradient and is no leaf, so that it may be written."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, _leaf: torch.Tensor) -> torch.Tensor:
+        context.mark_dirty(tensor)
+        return tensor
+
+
+class FunctionBuilder(GraphBuilder, FunctionEmitter):
+    """Scopes are nodes here, and not graphs."""
+
+    checked_casts = frozenset()
+
+    def __init__(self, shared: Shared, weights: dict[str, bool]) -> None:
+        super().__init__(shared, shared.scopes[0])
+        self._weights = weights
+        # For each open scope, the one around it, and the node that has opened an autocast.
+        self._open: list[tuple[Scope, fx.Node | None]] = []
+
+    def value(self, key: Any) -> Any:
+        return self.argument(key)
+
+    def add_inputs(self, inputs: list[Value]) -> None:
+        for value in inputs:
+            if value.meta < 0 and type(size := self._shared.fakes.value(value.scalar)) is int:
+                self.values[value] = size
+            else:
+                meta = self._input_meta(value) | {"input_name": value.name}
+                self.values[value] = self.add_placeholder(self._shared.numbered("input"), meta)
+
+    def _input_meta(self, value: Value) -> dict:
+        meta = self._set_value({}, value)
+        if value.meta >= 0 and self._shared.fakes.meta(value.meta).requires_grad:
+            if self._weights.get(value.name) or value.storage not in self._written:
+                meta["val"].requires_grad = True
+            else:
+                with torch.enable_grad():
+                    _Computed.apply(meta["val"], torch.empty((), requires_grad=True))
+        return meta
+
+    @functools.cached_property
+    def _written(self) -> set[int]:
+        return {storage for _, storage in self._shared.program.written()}
+
+    def add_in_scopes(self, nodes: Sequence[TracedNode]) -> None:
+        with self._shared.fakes.shape_env.suppress_guards():
+            for node in nodes:
+                self._move_to(self._shared.scopes[node.scope])
+                self.add_node(node)
+        self._move_to(self._shared.scopes[0])
+
+    def add_output(self, outputs: list[Any]) -> None:
+        self.finish(tuple(self.argument(outputs)))
+        for node in self.graph.find_nodes(op="placeholder"):
+            # A compiler may need a symbol that no node uses, for the size of another input.
+            given = node.meta["val"]
+            if not (node.users or (isinstance(given, torch.SymInt) and given.node.expr.is_Symbol)):
+                self.graph.erase_node(node)
+
+    def _add_scalar(self, node: TracedNode, args: tuple, meta: dict) -> Any:
+        """It is computed even if it is known: other calls of the function may know less."""
+        self._droppable.append(
+            self._add(node.target, args, {}, self._set_value(meta, *node.results))
+        )
+        return self._droppable[-1]
+
+    def _add_operator(self, node: TracedNode) -> None:
+        given = (*node.args, *node.kwargs.values())
+        lifted = next((it for it in given if type(it) is Value and it.is_lifted), None)
+        is_detach = node.target is torch.ops.aten.detach_.default
+        if is_detach and not self._shared.fakes.meta(node.args[0].meta).requires_grad:
+            self.values[node.results[0]] = self.argument(node.args[0])
+        elif lifted is None:
+            super()._add_operator(node)
+        else:
+            leading = given[: 2 if node.target is torch.ops.aten.select.int else 1]
+            target, args = self.lifted_form(node.target, tuple(self.argument([*leading, lifted])))
+            super()._add_operator(node._replace(target=target, args=list(args), kwargs={}))
+
+    def _marker(self, function: Any, *args: Any) -> fx.Node:
+        name = self._shared.name(function.__name__)
+        return append_node(self.graph, "call_function", function, args, {}, name)
+
+    def _move_to(self, wanted: Scope) -> None:
+        """Scopes nest, so one that must end first ends those inside it."""
+        while self._open:
+            own = self._scope
+            has_grad_scope = any(opener is None for _, opener in self._open)
+            if own.autocasts == wanted.autocasts[: len(own.autocasts)] and not (
+                has_grad_scope and own.grad_enabled != wanted.grad_enabled
+            ):
+                break
+            self._scope, opener = self._open.pop()
+            if opener is None:
+                self._marker(private.set_grad_enabled, self._scope.grad_enabled)
+            else:
+                self._marker(private.exit_autocast, opener)
+        if self._scope.grad_enabled != wanted.grad_enabled:
+            self._marker(private.set_grad_enabled, wanted.grad_enabled)
+            self._open.append((self._scope, None))
+            self._scope = self._scope._replace(grad_enabled=wanted.grad_enabled)
+        for arguments in wanted.autocasts[len(self._scope.autocasts) :]:
+            self._open.append((self._scope, self._marker(private.enter_autocast, *arguments)))
+            self._scope = self._scope._replace(autocasts=(*self._scope.autocasts, arguments))
+
+
+class _BodyBuilder(FunctionBuilder):
+    """A function is compiled with symbols of its own, so it binds none of the program's."""
+
+    def _note_new_symbols(self, node: fx.Node) -> None:
+        pass
+
+
+class _DriverBuilder(FunctionBuilder):
+    """Nothing compiles the driver, so it needs no fake tensors."""
+
+    def _set_value(self, meta: dict, value: Value) -> dict:
+        meta["val"] = None if value.meta >= 0 else self._shared.fakes.value(value.scalar)
+        return meta
+
+    def _input_meta(self, value: Value) -> dict:
+        return self._set_value({}, value)
+
+
+def input_names(module: fx.GraphModule) -> list[str]:
+    """The program's inputs that a driver, or a whole graph, takes."""
+    return [node.meta["input_name"] for node in module.graph.find_nodes(op="placeholder")]
+
+
+def whole_module(
+    program: _core.TracedProgram, scopes: list[Scope], fakes: Fakes, weights: dict[str, bool]
+) -> fx.GraphModule:
+    """The flat program. Each placeholder has its example as its `val`."""
+    shared = Shared(program, scopes, fakes)
+    builder, root = FunctionBuilder(shared, weights), shared.graph(program.root)
+    with fakes.shape_env.suppress_guards():
+        builder.add_inputs(root.inputs)
+    builder.add_in_scopes(root.nodes)
+    builder.add_output(root.outputs)
+    module = builder.module()
+    private.mark_static_inputs(module, [name in weights for name in input_names(module)])
+    private.attach_hook_graphs(module)
+    return module
+
+
+class TracedSource(Source):
+    """`weights` names the inputs that stay from call to call, and says which are leaves."""
+
+    def __init__(
+        self,
+        folded: _core.TracedProgram,
+        scopes: list[Scope],
+        fakes: Fakes,
+        weights: dict[str, bool],
+    ) -> None:
+        assert folded.folding is not None
+        self.folding, self._weights = folded.folding, weights
+        self._shared = Shared(folded, scopes, fakes)
+        self._tensor = functools.cache(self._new_tensor)
+
+    def graph(self, number: int) -> Graph:
+        return self._shared.graph(number)
+
+    def emitter(self, is_driver: bool) -> FunctionBuilder:
+        shared = self._shared
+        # Names count from zero in each function, so that PyTorch's disk caches find it again.
+        own = Shared(shared.program, shared.scopes, shared.fakes)
+        return (_DriverBuilder if is_driver else _BodyBuilder)(own, self._weights)
+
+    def _new_tensor(self, meta: int) -> torch.Tensor:
+        fakes = self._shared.fakes
+        with fakes.shape_env.suppress_guards():
+            return fakes.tensor(meta, 0, {}).requires_grad_(fakes.meta(meta).requires_grad)
+
+    def example(self, value: Value) -> Any:
+        return (
+            self._shared.fakes.value(value.scalar) if value.meta < 0 else self._tensor(value.meta)
+        )
+
+    def storage(self, value: Value) -> int | None:
+        return None if value.meta < 0 else value.storage
+
+    def is_static(self, value: Value) -> bool:
+        return value.name in self._weights
+
+    def is_leaf(self, value: Value) -> bool:
+        return self._weights.get(value.name, False) or not self.example(value).requires_grad
+
+    def is_local(self, nodes: Sequence[TracedNode]) -> bool:
+        return any(
+            any(self.is_local(self.graph(body).nodes) for body in node.kwargs)
+            if type(node.target) is str
+            else getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+            for node in nodes
+        )
+
+    def scope_key(self, nodes: Sequence[TracedNode]) -> Hashable:
+        """The engine knows a scope only by its number."""
+        return tuple(self._shared.scopes)
