@@ -1,5 +1,6 @@
 """`export`, and `analyze` for a module."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +9,15 @@ import torch
 from torch.export import AdditionalInputs, ExportedProgram
 
 import refold
+from refold._api import small_sizes
 from refold._api.programs import logged
+from refold._api.pytorch_tracer import export_with_pytorch
 from refold._emit.exported import to_exported_program
 from refold._report import recording
 from refold._report.report import Report
+from refold._torch import private
 from refold._torch.versions import warn_if_untested
 from refold._trace import declarations, run, stacks
-from refold._trace.fallback import export_with_pytorch
 from refold._trace.session import CannotFollow
 
 _MIN_NODES = 4
@@ -35,13 +38,22 @@ def _trace_or_warn(
     try:
         with recording.phase("tracing"):
             return run.trace(model, args, kwargs, spec, is_for_folding=folds)
-    except CannotFollow as reason:
+    except (CannotFollow, private.Missing) as reason:
         if not fallback:
             raise
         message = f"{reason}, so torch.export.export is used, which is slower"
     recording.note_fallback(message)
     warnings.warn(message, stacklevel=stacks.depth_of_user())
     return None
+
+
+def _export_again(
+    model: torch.nn.Module, fold: bool, args: tuple, kwargs: dict, spec: Any
+) -> small_sizes.Traced:
+    trace = run.trace(model, args, kwargs, spec, is_for_folding=fold)
+    # A folded program is much quicker to build.
+    program, _ = trace.program.fold("", _MIN_NODES, False, trace.seconds)
+    return to_exported_program(trace, program, model, args, kwargs)
 
 
 def export(
@@ -63,7 +75,9 @@ def export(
                     program, report = program.fold(name, _MIN_NODES, False, trace.seconds)
                 recording.note_plan(report)
             with recording.phase("building"):
-                exported = to_exported_program(trace, program, model, args, kwargs)
+                exported, steps = to_exported_program(trace, program, model, args, kwargs)
+                again = functools.partial(_export_again, model, fold)
+                small_sizes.refuse_where_wrong((exported, steps), model, again)
         else:
             with recording.phase("tracing by PyTorch"):
                 exported = export_with_pytorch(model, args, kwargs, spec)

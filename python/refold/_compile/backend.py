@@ -99,6 +99,7 @@ class Backend:
                 lambda: self._share(module, inputs, inner) or whole(),
                 whole,
                 "refold's backend compiles each graph whole",
+                *moved.uses_of_compile(self._inner),
             ),
             whole,
         )

@@ -25,7 +25,7 @@ from refold._torch import private
 
 def compile_functions(source: Source, inner: Inner, rest: Inner | None = None) -> fx.GraphModule:
     """`rest` takes the place of `inner` for what does not repeat."""
-    with recording.phase("building"):
+    with recording.phase("building"), inner.building_together():
         return _Driver(source, inner, rest or inner).build()
 
 
