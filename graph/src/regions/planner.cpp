@@ -119,7 +119,10 @@ bool Planner::search_once(Draft& draft, bool is_first) {
 
   report_progress("finding repeats", is_first ? 0.1 : 0.9, place);
   NodeSequence nodes(table_.shapes(), program_, known, target_, options_.lift_numbers);
-  const Safety safety(nodes, target_);
+  std::optional<GradientPaths> paths;
+  if (target_.may_be_trained)
+    paths.emplace(program_.context(), known, place.settings, place.unreached_outputs);
+  const Safety safety(nodes, target_, std::move(paths));
   if (!safety.obstacle().empty()) {
     plan_.obstacle = safety.obstacle();
     return false;
@@ -157,8 +160,10 @@ void Planner::add_calls(Draft& draft, Round& round, const Copies& family) {
   PlannedGraph body = part_of(draft.planned, round.in_source(runs[0]));
   round.safety.protect(runs, body);
   const std::vector<uint32_t> numbers = differing_numbers(nodes, family);
-  for (const uint32_t offset : numbers)
-    body.lifted.push_back({round.source_cut(first + offset), 1});
+  for (const uint32_t offset : numbers) {
+    body.lifted.push_back(
+        {round.source_cut(first + offset), nodes.encoder.leeway().free_numbers[first + offset]});
+  }
 
   const std::string function = "repeat from " + copy_label(nodes.graph, first, family.length);
   const uint32_t number = install_found(draft, std::move(body), function,

@@ -12,7 +12,8 @@ std::string unless_freezing(const Compiler& compiler, std::string otherwise) {
 }  // namespace
 
 Target Target::exported() {
-  return {.has_ambient_state = true,
+  return {.may_be_trained = true,
+          .has_ambient_state = true,
           // Inductor reads such a result from the start of its storage.
           .returns_offsets = false,
           // Inductor would write over the operand when it reuses the result's buffer.
@@ -28,6 +29,7 @@ Target Target::one_graph(const Compiler& compiler) {
   target.obstacle = unless_freezing(
       compiler, compiler.writes_cpp_wrapper ? "the C++ wrapper refuses invoke_subgraph" : "");
   target.is_differentiated = compiler.trains;
+  target.may_be_trained = false;
   // Inductor reorders calls, since it does not see that they draw.
   target.holds_draws = !compiler.follows_eager_draws;
   target.holds_scopes = false;
@@ -61,6 +63,9 @@ Target Target::functions(const Compiler& compiler) {
           .holds_metadata_changes = true,
           .holds_inner_graphs = true,
           .renames_symbols = true,
+          // A function takes each offset or index that varies as one more size.
+          .takes_any_offset = true,
+          .lifts_probabilities_and_indices = true,
           .max_depth = 1,
           // Each function pays for a run of the whole compiler, and for a barrier to fusion.
           .body_cost = 32};

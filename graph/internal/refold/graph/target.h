@@ -37,6 +37,8 @@ struct Target {
 
   /// A call's backward pass is made from its body as a whole.
   bool is_differentiated = false;
+  /// Its user may compile each body with a backward pass, whatever needs a gradient now.
+  bool may_be_trained = false;
   /// PyTorch runs it, so a node that may change unseen state ends the search.
   bool has_ambient_state = false;
 
@@ -80,6 +82,10 @@ struct Target {
   bool needs_one_parent = false;
   /// Copies may differ in which symbol names a size.
   bool renames_symbols = false;
+  /// Copies may differ in where their tensors start in their storages.
+  bool takes_any_offset = false;
+  /// Where numbers are lifted, the probability of a draw and the index of a `select` are too.
+  bool lifts_probabilities_and_indices = false;
   uint32_t max_depth = UINT32_MAX;
   /// What one more distinct body costs, in nodes.
   uint32_t body_cost = 0;
