@@ -15,8 +15,9 @@
 namespace refold::detail {
 
 RepeatFinder::RepeatFinder(std::span<const uint32_t> tokens, std::span<const uint32_t> positions,
-                           uint32_t alphabet, const Weights& weights, uint32_t min_weight)
-    : weights_(weights), min_weight_(min_weight) {
+                           uint32_t alphabet, const Weights& weights, uint32_t min_weight,
+                           uint32_t body_cost)
+    : weights_(weights), min_weight_(min_weight), body_cost_(body_cost) {
   // A token that occurs once is a gap too, and a stretch that is too short can hold no repeat.
   std::vector<uint8_t> occurrences(alphabet);
   for (const uint32_t token : tokens) {
@@ -82,7 +83,11 @@ void RepeatFinder::offer(Candidate candidate, uint32_t period) {
   // A longer match with the same period has fewer copies, and nothing else.
   if (candidate.shared >= candidate.length + 2 * period && period < candidate.shared) return;
   candidate.saving = (count - 1) * weight_at(candidate.first, candidate.length) - count;
-  if (candidate.saving > 0) heap_.push_back(candidate);
+  if (candidate.saving <= 0) return;
+  // What lies between the copies is a function too, so whole periods may be the better choice.
+  if (period > candidate.length)
+    candidate.saving = std::max<int64_t>(candidate.saving - body_cost_, 1);
+  heap_.push_back(candidate);
 }
 
 Repeat RepeatFinder::copies_of(const Candidate& candidate, const std::vector<bool>& taken,

@@ -45,8 +45,10 @@ class RepeatFinder {
   static constexpr uint32_t gap = UINT32_MAX;
 
   /// `tokens[i]` belongs to the node `positions[i]`, and is below `alphabet` unless it is a gap.
+  /// `body_cost` is what the target pays for one more function, in nodes.
   RepeatFinder(std::span<const uint32_t> tokens, std::span<const uint32_t> positions,
-               uint32_t alphabet, const Weights& weights, uint32_t min_weight);
+               uint32_t alphabet, const Weights& weights, uint32_t min_weight,
+               uint32_t body_cost = 0);
 
   /// The next repeat, without the copies that touch a node which is `taken`. Empty when there are
   /// no more, or when `budget`, which counts the nodes that were looked at, has run out.
@@ -76,7 +78,7 @@ class RepeatFinder {
   }
 
   const Weights& weights_;
-  uint32_t min_weight_;
+  uint32_t min_weight_, body_cost_;
   std::vector<uint32_t> positions_;
   std::vector<uint32_t> suffixes_;
   std::vector<Candidate> heap_;

@@ -28,8 +28,8 @@ _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperD
 
 
 class Calls:
-    def __init__(self, watch: Watch, on_impure: Callable[[Kind, str], None]) -> None:
-        """`on_impure` is told of each call that no guard or replay can stand for."""
+    def __init__(self, watch: Watch, on_impure: Callable[[Kind, str, Any], None]) -> None:
+        """`on_impure` hears of each call that no guard can stand for, with its first argument."""
         self._watch, self._walk, self._footprint = watch, watch.walk, watch.walk.footprint
         self._on_impure = on_impure
         # The locks of the footprint that the call has held.
@@ -108,7 +108,7 @@ class Calls:
             if "backends" in frame.f_code.co_filename and first is self._watch.no_argument:
                 self._footprint.add_query(f"torch's {name[5:]}", function, function())
         elif kind is not Kind.PURE:
-            self._on_impure(kind, f"{module.lstrip('_')}.{name}")
+            self._on_impure(kind, f"{module.lstrip('_')}.{name}", first)
         return None
 
     def _use_assigned_names(self, frame: FrameType, first: Any) -> None:
@@ -119,7 +119,7 @@ class Calls:
 
     def _note_lock(self, lock: Any, method: str) -> None:
         if method == "locked":
-            self._on_impure(Kind.UNKNOWN, "Lock.locked")
+            self._on_impure(Kind.UNKNOWN, "Lock.locked", lock)
         if isinstance(lock, LOCKS) and self._walk.knows(lock) and lock not in self.locks:
             self.locks.append(lock)
 

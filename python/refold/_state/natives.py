@@ -67,7 +67,9 @@ def describe(function: Any) -> tuple[str, str]:
     kind = type(function)
     if kind.__module__ == "builtins" or "cython" in kind.__name__:
         home = owner_of(function) or function
-        return str(getattr(home, "__module__", None) or "torch"), getattr(function, "__name__", "")
+        return str(getattr(home, "__module__", None) or "an extension"), getattr(
+            function, "__name__", ""
+        )
     base = layouts.native_base(kind)
     return base.__module__, base.__name__
 

@@ -196,6 +196,7 @@ NAMES = {
     "slow_forward": "torch.nn:Module._slow_forward",
     "models_random": "torch._dynamo.variables:RandomVariable.is_supported_random_obj",
     "without_top_function_mode": "torch.overrides:_pop_mode_temporarily",
+    "refuse_data_pointer": "torch._C:_set_throw_on_mutable_data_ptr",
     "call_module": "torch.nn:Module._wrapped_call_impl",
     "compile_control_flow": "torch._higher_order_ops.utils:_hop_compile_and_call",
     "infer_lazy_parameters": "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
@@ -486,6 +487,10 @@ def call_with_slow_forward() -> Any:
 def checkpoint() -> Any:
     """Inside its decorator."""
     return inspect.unwrap(pkgutil.resolve_name("torch.utils.checkpoint:checkpoint"))
+
+
+def history_getters() -> tuple[Any, ...]:
+    return torch.Tensor._version.__get__, torch.Tensor._base.__get__
 
 
 def stance() -> str:

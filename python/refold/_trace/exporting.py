@@ -81,7 +81,13 @@ class ExportSession(Session):
         self.watch.on_start.update(dict.fromkeys(_RUN_FOR_REAL, self.watch.run_outside))
         self.watch.on_start["concurrent"] = lambda _: self.cannot_follow("work on another thread")
 
-    def on_impure(self, kind: Kind, name: str) -> None:
+    def on_impure(self, kind: Kind, name: str, first: object) -> None:
+        is_foreign = (
+            kind is Kind.UNKNOWN
+            and not {name.partition(".")[0], "_" + name.partition(".")[0]} & sys.stdlib_module_names
+        )
+        if is_foreign and isinstance(first, torch.Tensor):
+            self.cannot_follow(f"a call of the native function {name} on a tensor")
         if kind in (Kind.DRAW, Kind.CLOCK):
             self.impure.setdefault(kind, self.recorder.source())
 

@@ -115,7 +115,7 @@ class Session:
         """It moves with each write to the footprint."""
         return self.walk.footprint.own_write_count()
 
-    def on_impure(self, kind: Kind, name: str) -> None:
+    def on_impure(self, kind: Kind, name: str, first: object) -> None:
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -155,6 +155,8 @@ class Session:
             except Exception as error:
                 if type(error) in (_core.Error, _core.FormatError, _core.LimitError):
                     self.cannot_follow(f"what lies past its limits: {error}")
+                if self.failure is None and "Cannot access data pointer" in str(error):
+                    self.cannot_follow("native code that reads a tensor's memory")
                 if self.failure is None or error is self.failure:
                     raise
             finally:

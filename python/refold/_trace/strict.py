@@ -32,6 +32,7 @@ _IN_TRAINING = {
 _REFUSED = {
     Tensor.grad.__get__: "a read of a tensor's grad",
     Tensor.grad.__set__: "an assignment to a tensor's grad",
+    **dict.fromkeys(private.history_getters(), "a read of a tensor's version or base"),
     Tensor.__repr__: "the text of a tensor, which depends on data",
 }
 _REFUSED_CODE = {
@@ -172,7 +173,7 @@ class StrictSession(Session):
         return value.clone() if issubclass(type(value), Tensor) else None
 
     def _call_type(self, _frame: FrameType, _function: object, value: Any) -> Any:
-        if issubclass(type(value), _SYMBOLIC):
+        if issubclass(type(value), _SYMBOLIC) or (value is type and self.has_stand_ins()):
             self.fix_numbers("the code asks for a number's class")
         if type(value) is not tensors.TracedTensor:
             return None
@@ -251,7 +252,7 @@ class StrictSession(Session):
 
     # Code that starts.
 
-    def on_impure(self, kind: Kind, name: str) -> NoReturn:
+    def on_impure(self, kind: Kind, name: str, _first: object) -> NoReturn:
         is_seed = kind is Kind.TORCH_SETTER and "seed" in name.lower()
         self.cannot_follow(
             ("code that seeds the random generator" if is_seed else _IMPURE[kind]).format(name)

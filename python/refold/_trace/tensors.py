@@ -115,13 +115,15 @@ def tensor_factory(described: tuple) -> Callable[[], TracedTensor]:
         meta.requires_grad,
         storage_size=0,
     )
-    if not (meta.is_conjugate or meta.is_negative):
-        return make
+    is_lazy_view = meta.is_conjugate or meta.is_negative
 
-    def make_lazy_view() -> TracedTensor:
+    def make_tensor() -> TracedTensor:
         tensor = make()
-        private.set_conjugate(tensor, meta.is_conjugate)
-        private.set_negative(tensor, meta.is_negative)
+        # Native code would read through a null pointer.
+        private.refuse_data_pointer(tensor)
+        if is_lazy_view:
+            private.set_conjugate(tensor, meta.is_conjugate)
+            private.set_negative(tensor, meta.is_negative)
         return tensor
 
-    return make_lazy_view
+    return make_tensor

@@ -103,6 +103,8 @@ NodeId Footprint::reach(nb::handle object, Step step, Use use, uint32_t reader) 
     by_address_.emplace(object.ptr(), id);
   }
   Node& node = nodes_[id];
+  // To anything else, what an append does may depend on what is there, as to a bounded deque.
+  if (use == Use::append && !PyList_CheckExact(object.ptr())) use = Use::attributes;
   if (use > node.use) {
     node.use = use;
     node.reader = reader;
@@ -133,6 +135,7 @@ NodeId Footprint::reach_tuple(Item& item, const Layout& layout, Step step, bool 
   by_address_.emplace(item.value.ptr(), id);
   nodes_[id].use = nodes_[id].opened_for = Use::any;
   nodes_[id].breadth = nodes_[id].opened_breadth = Breadth::whole;
+  reach(item.value.type(), {}, Use::any, item.reader);
   open_fields(id);
   read_once(id);
   Record& record = records_[nodes_[id].contents];
