@@ -197,6 +197,7 @@ class Watch:
             return
         footprint.use_name(id(code), Use.ANY)
         is_known = id(code) in self._nested or id(code) in self.walk.functions
+        is_known = is_known or bool(code_levels.standard_module_of(code))
         if not is_known and code.co_freevars not in ((), ("__class__",)):
             # Code that is not watched has called it, as PyTorch calls what is registered with it.
             for function in gc.get_referrers(code):

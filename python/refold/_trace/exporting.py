@@ -124,7 +124,9 @@ class ExportSession(Session):
         old = update.places[0][1].value
         holders = [(it.key, it.new) for it in updates if it.places[0][1].value is old]
         for _, module in self.named_modules:
-            holders += [(name, old) for name, it in private.buffers(module).items() if it is old]
+            table = private.buffers(module)
+            assigned = [it.key for it in updates if it.target is table]
+            holders += [(name, old) for name, it in table.items() if it is old and name not in assigned]
         for name, value in holders:
             if value is not update.new:
                 fault = f"is assigned, though it is one tensor with {name},"

@@ -104,7 +104,8 @@ NodeId Footprint::reach(nb::handle object, Step step, Use use, uint32_t reader) 
   }
   Node& node = nodes_[id];
   // To anything else, what an append does may depend on what is there, as to a bounded deque.
-  if (use == Use::append && !PyList_CheckExact(object.ptr())) use = Use::attributes;
+  const bool is_container = node.layout->contents != Contents::none;
+  if (use == Use::append && is_container && !PyList_CheckExact(object.ptr())) use = Use::attributes;
   if (use > node.use) {
     node.use = use;
     node.reader = reader;
