@@ -263,6 +263,66 @@ TEST(Functions, CopiesMayDifferInTheirSymbolsButNotInWhichAreEqual) {
   EXPECT_EQ(calls(Target::exported(), "n3"), 0);
 }
 
+TEST(Functions, AResultThatOnlyLendsItsSizesIsDetached) {
+  const std::string layers = repeated(layer_with("m$ = aten.mul(d$, w); l$ = aten.sqrt(m$)"), 4);
+  const auto detached = [&](const std::string& use) {
+    const std::string uses = repeated("k$ = " + use + "(x4, l$)", 4);
+    const std::string text = model_of(layers + uses, 4) + ", k0, k1, k2, k3";
+    return plan_for(training_functions, "input w: float32[4] grad\n" + text)
+        .graphs[0]
+        .detached_results;
+  };
+  EXPECT_THAT(detached("aten.expand_as"), ElementsAre(0));
+  EXPECT_THAT(detached("aten.mul"), IsEmpty());
+}
+
+TEST(Functions, ASparseGradientCrossesNoBoundary) {
+  const auto layout = [](const std::string& table, const std::string& sparse) {
+    const std::string layer =
+        "t$ = aten.embedding(" + table + ", rows, sparse=" + sparse + "); m$ = aten.add(d$, t$)";
+    return layout_of(plan_for(
+        training_functions, "input w: float32[9, 4] grad; input rows: int64[1]\n" +
+                                model_of("v = aten.exp(w)\n" + repeated(layer_with(layer), 3), 3)));
+  };
+  EXPECT_EQ(layout("v", "False"), "[12] 11 11");
+  EXPECT_EQ(layout("w", "True"), "[12] 11 11");
+  EXPECT_EQ(layout("v", "True"), "[34]");
+}
+
+TEST(Functions, PiecesBecomeBodiesOfTheDriver) {
+  const TextProgram parsed(
+      model_of("p = aten.erf(x0); q = aten.ceil(p)\n" + repeated(layer_with(), 3), 3) + ", q");
+  Plan plan = plan_folding(parsed.program, propagate(parsed.program), Target::functions({}));
+  const Applied applied = apply_with_pieces(parsed.program, plan);
+  verify(applied.program);
+  EXPECT_EQ(layout_of(plan), "2 10 10 10");
+  EXPECT_EQ(applied.program.root().nodes().size(), 4);
+  EXPECT_EQ(bodies_of(applied.analysis), "10x3");
+}
+
+TEST(BodyKey, ComparesProgramsOfDifferentContexts) {
+  const auto key = [](const std::string& name, const std::string& bounds) {
+    const TextProgram parsed(
+        fmt::format("input {0}: float32[4]\ny = aten.clamp({0}, {1})\nreturn y", name, bounds));
+    return body_key(parsed.program, parsed.program.root_id());
+  };
+  EXPECT_EQ(key("x", "min=0.0"), key("other", "min=0.0"));
+  for (const char* bounds : {"max=0.0", "min=-0.0", "min=0", "min=0.5"})
+    EXPECT_NE(key("x", "min=0.0"), key("x", bounds)) << bounds;
+}
+
+TEST(Lifting, OnlyFunctionsTakeProbabilitiesIndicesAndOffsets) {
+  for (const char* middle : {"k$ = aten.dropout(d$, 0.^, True); m$ = aten.abs(k$)",
+                             "k$ = aten.select.int(rows, 0, $); m$ = aten.add(d$, k$)"}) {
+    const std::string text = "input rows: float32[6, 4]\n" + stacked(middle);
+    const FoldOptions options{.lift_numbers = true};
+    EXPECT_EQ(layout_of(plan_for(Target::functions({}), text, options)), "11 11 11 11 11 11")
+        << middle;
+    for (const PlannedGraph& graph : plan_for(Target::exported(), text, options).graphs)
+      EXPECT_THAT(graph.lifted, IsEmpty()) << middle;
+  }
+}
+
 TEST(Lifting, ANumberThatDiffersBecomesAnOperandOnlyWhenAsked) {
   const TextProgram parsed(stacked("k$ = aten.mul(d$, $.5); m$ = aten.add(k$, 2)"));
   EXPECT_NE(bodies_of(analyze(parsed.program)), "11x6");

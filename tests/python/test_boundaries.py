@@ -124,7 +124,7 @@ def test_a_result_is_not_the_input_that_it_was_written_to(route, overlaps):
 @torch.no_grad()
 def test_a_decomposition_under_autocast_with_inductor(route):
     def model(theta):
-        return layers(F.affine_grid(theta, [1, 1, 4, 4], align_corners=False))
+        return layers(F.affine_grid(theta, [1, 1, 4, 4], align_corners=False)).float()
 
     theta = torch.tensor([[[1.0, 0.2, 0.1], [0.3, 1.0, -0.2]]])
     with torch.autocast("cpu"):

@@ -9,7 +9,7 @@ from torch.export import Dim
 from tracing import Around, Stack, assert_as_eager, calls, export, reloaded, rows
 
 import refold
-from refold._emit import copies
+from refold._fx import copies
 
 ANY_ROWS = ({0: Dim.DYNAMIC},)
 

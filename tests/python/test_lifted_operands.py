@@ -48,7 +48,7 @@ def test_a_probability_is_an_operand_and_the_draws_are_eagers(name, route):
 @routes
 def test_dropout_that_draws_nothing_is_not_merged_with_dropout_that_does(route):
     def model(x):
-        for rate, is_on in [(0.0, True), (0.2, True), (1.0, True), (0.3, False), (0.4, True)]:
+        for rate, is_on in [(0.0, True), (0.2, True), (0.3, False), (0.4, True), (1.0, True)]:
             x = filler(x) + F.dropout(x, rate, is_on)
         return x
 

@@ -197,7 +197,9 @@ class Observer:
         if len(operators.calls) != 1 or inspect.isfunction(node.target) or is_foreign(node.target):
             return
         operator, args, kwargs = operators.calls[0]
-        numbers = tuple(args[1:])
+        # The dispatcher leaves out an argument that equals its default.
+        rest = private.schema(operator).arguments[len(args) :]
+        numbers = (*args[1:], *(it.default_value for it in rest if not it.kwarg_only))
         is_on_operand = bool(args) and any(value is args[0] for value in values)
         if is_on_operand and numbers and not kwargs and {*map(type, numbers)} <= {int, float}:
             seen.with_number = (operator, numbers)
