@@ -6,12 +6,18 @@ before their first use, and tests/python/test_private.py checks what each name d
 """
 
 import contextlib
+import functools
+import inspect
+import os
 import pkgutil
+import types
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
+from torch.fx.experimental.sym_node import SymNode
 
 from refold._core import TraceError
 
@@ -142,7 +148,6 @@ NAMES = {
     "any_autocast_enabled": "torch._C:_is_any_autocast_enabled",
     "predispatch": "torch._functorch.predispatch",
     "is_batched": "torch._C:_functorch.is_batchedtensor",
-    "higher_order_utils": "torch._higher_order_ops.utils",
     "wrap_with_autocast": "torch._higher_order_ops.wrap:wrap_with_autocast",
     "wrap_with_set_grad_enabled": "torch._higher_order_ops.wrap:wrap_with_set_grad_enabled",
     # Fake tensors and symbols.
@@ -187,6 +192,14 @@ NAMES = {
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
     "is_function_mode_on": "torch._C:_is_torch_function_mode_enabled",
     "is_jit_tracing": "torch._C:_is_tracing",
+    "FunctionBase": "torch._C:_FunctionBase",
+    "slow_forward": "torch.nn:Module._slow_forward",
+    "models_random": "torch._dynamo.variables:RandomVariable.is_supported_random_obj",
+    "without_top_function_mode": "torch.overrides:_pop_mode_temporarily",
+    "call_module": "torch.nn:Module._wrapped_call_impl",
+    "compile_control_flow": "torch._higher_order_ops.utils:_hop_compile_and_call",
+    "infer_lazy_parameters": "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
+    "eval_frame": "torch._dynamo.eval_frame",
     "find_and_load": "importlib._bootstrap:_find_and_load",
 }
 
@@ -450,10 +463,45 @@ def unsaved_buffers(module: Any) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def global_hooks() -> dict[str, dict]:
-    """The tables of the hooks that every module runs."""
-    names = vars(torch.nn.modules.module)
-    return {k: v for k, v in names.items() if k.startswith("_global_") and isinstance(v, dict)}
+def own_call_of(module: Any) -> Any:
+    """What runs its hooks and its `forward`. None if its `compile` method has been called."""
+    return module._call_impl if module._compiled_call_impl is None else None
+
+
+def has_hooks(module: Any) -> bool:
+    shared = vars(torch.nn.modules.module)
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, name) or shared[f"_global{name}"] for name in tables)
+
+
+@functools.cache
+def call_with_slow_forward() -> Any:
+    """As calling a module, but it reaches `forward` by way of a function that can be diverted."""
+    call = torch.nn.Module._call_impl
+    names = tuple("_slow_forward" if it == "forward" else it for it in call.__code__.co_names)
+    return types.FunctionType(call.__code__.replace(co_names=names), call.__globals__)
+
+
+@functools.cache
+def checkpoint() -> Any:
+    """Inside its decorator."""
+    return inspect.unwrap(pkgutil.resolve_name("torch.utils.checkpoint:checkpoint"))
+
+
+def stance() -> str:
+    """That of `torch.compiler.set_stance`. Where Dynamo is switched off, it is `force_eager`."""
+    is_off = os.environ.get("TORCHDYNAMO_DISABLE") == "1" or _named("dynamo_config").disable
+    return "force_eager" if is_off else _named("eval_frame")._stance.stance
+
+
+def _named(name: str) -> Any:
+    return globals().get(name) or __getattr__(name)
+
+
+def constant_node(value: int | float) -> Any:
+    """What a `SymInt` or a `SymFloat` of a plain value holds."""
+    number = sympy.Integer(value) if type(value) is int else sympy.Float(value)
+    return SymNode(number, None, type(value), value, constant=value)
 
 
 def version(tensor: Any) -> int:
@@ -478,3 +526,8 @@ def insert_node(graph: Any, node: Any) -> None:
 
 def unique_name(graph: Any, wanted: str) -> str:
     return graph._graph_namespace.create_name(wanted, None)
+
+
+def tables_of(module: Any) -> list[dict[str, Any]]:
+    own = vars(module)
+    return [own.get(name, {}) for name in ("_parameters", "_buffers", "_modules")]
