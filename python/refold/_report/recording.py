@@ -152,6 +152,12 @@ def phase(name: str) -> Iterator[None]:
         phases[name] += time.perf_counter() - sum(phases.values()) - start
 
 
+def note_phase(name: str, seconds: float) -> None:
+    """For one that had ended before it was known that there would be a graph."""
+    if _thread.graph is not None:
+        _thread.graph.phases[name] = _thread.graph.phases.get(name, 0.0) + seconds
+
+
 def add_part(part: Part) -> Part:
     if _thread.graph is not None:
         _thread.graph.parts.append(part)
@@ -192,6 +198,12 @@ def note_fallback(reason: str) -> None:
     """The graph takes a slower way than the one that was asked for."""
     if _thread.graph is not None:
         _thread.graph.fallbacks.append(reason)
+
+
+def note_obstacle(name: str, message: str) -> None:
+    """What a compiled function leaves uncompiled is no graph, and gets a report of its own."""
+    with _handling(None), graph(name):
+        note_fallback(message)
 
 
 def note_recompile(reason: str) -> None:
