@@ -157,6 +157,6 @@ def test_plain_models_take_a_batch_of_one(make, shape):
 
 
 def test_a_program_in_which_pytorch_has_lost_a_value_is_refused():
-    module = Around(lambda m, x: torch.func.grad(lambda t: m.layer(t).sin().sum())(x))
+    module = Around(lambda m, x: torch.func.grad(lambda t: (t * m.layer.bias).sin().sum())(x))
     with pytest.warns(UserWarning), pytest.raises(refold.TraceError, match="lost track"):
         refold.export(module, (torch.randn(4, 3),))

@@ -229,6 +229,7 @@ def test_a_failed_build_of_the_backward_pass_fails_it_until_it_builds(builds):
 @pytest.mark.parametrize("name", ["Builder", "FileLock"])
 def test_kernels_are_built_alone_if_a_name_has_moved(name, builds, monkeypatch):
     monkeypatch.setattr(moved, "_warned", set())
+    monkeypatch.setattr(moved, "missing", moved.missing.__wrapped__)
     monkeypatch.setitem(private.NAMES, name, "torch._C:_gone")
     monkeypatch.delitem(vars(private), name, raising=False)
     with pytest.warns(UserWarning, match="builds each kernel alone"), kernel_batch.together():

@@ -33,7 +33,7 @@ def move(monkeypatch):
 
 
 def test_nothing_is_missing():
-    assert moved.missing("export", "compile", "inductor") == ""
+    assert moved.missing("export", "compile", "inductor", "kernels") == ""
 
 
 def test_a_name_of_inductors_is_not_missed_without_it(move):

@@ -64,7 +64,7 @@ def _listen() -> None:
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """Around the forward compiles of the parts. It joins an outer block."""
-    moved.or_else(_listen, lambda: None, "refold builds the backward pass part by part")
+    moved.or_else(_listen, lambda: None, "refold builds the backward pass part by part", "compile")
     outer, _thread.siblings = _thread.siblings, _thread.siblings or _Siblings()
     try:
         yield

@@ -69,7 +69,7 @@ class _Group:
 
     def _build(self, kernels: list[Kernel]) -> None:
         try:
-            self._entries |= moved.or_else(lambda: kernel_library.build(kernels), dict, _ALONE)
+            self._entries |= kernel_library.build(kernels)
         except Exception as error:
             _core.log(f"building each kernel alone, after {type(error).__name__}")
         errors = []
@@ -132,7 +132,7 @@ def _listen() -> None:
         kernel = Kernel(tuple(args[0]), args[1])
         if not kernel.can_share_a_library():
             return alone()
-        return moved.or_else(lambda: batch.get(self, kernel), alone, _ALONE)
+        return batch.get(self, kernel)
 
     @functools.wraps(wait_for_module)
     def wait(self: Any, scope: dict[str, Any]) -> None:
@@ -153,10 +153,10 @@ def together(
 
     If the block raises, the kernels so far are built when one of them is first called.
     """
-    if _thread.batch is not None:
+    if _thread.batch is not None or moved.falls_back(_ALONE, "kernels"):
         yield
         return
-    moved.or_else(_listen, lambda: None, _ALONE)
+    _listen()
     batch = _thread.batch = _Batch()
     try:
         yield

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 from refold._core import TraceError
 
 _Result = TypeVar("_Result")
-Use = Literal["export", "compile", "inductor"]
+Use = Literal["export", "compile", "inductor", "kernels"]
 
 _warned: set[str] = set()
 

@@ -214,9 +214,16 @@ _SLOW_MODULES = {
     "inductor": "torch._inductor",
 }
 
+# Without one of these, Inductor builds each kernel alone. They are checked for the use "kernels".
+_FOR_KERNELS = frozenset(
+    ("AsyncCompile", "compile_threads", "kernel_log", "KernelCache", "code_hash", "cache_path")
+    + ("write_atomically", "lock_folder", "LOCK_TIMEOUT", "FileLock", "Builder", "BuildOptions")
+    + ("pick_vector_isa", "InductorError")
+)
+
 # For each owner, the attributes that the functions below read. `()` makes an instance.
 _ATTRIBUTES = {
-    "torch:Tensor": "_is_view _version",
+    "torch:Tensor": "_base _is_view _version",
     "torch:UntypedStorage": "_cdata",
     "torch:ops.aten.neg.default": "_schema",
     "torch.autograd.forward_ad": "_current_level",
@@ -224,8 +231,10 @@ _ATTRIBUTES = {
     "_range_constraints _example_inputs _guards_code",
     "torch.fx:Graph()": "_codegen _find_nodes_lookup_table _graph_namespace _insert _len "
     "_tracer_cls",
-    "torch.nn:Module()": "_buffers _modules _non_persistent_buffers_set _parameters",
+    "torch.nn:Module()": "_buffers _call_impl _compiled_call_impl _modules "
+    "_non_persistent_buffers_set _parameters",
     "torch._dynamo.config": "_config",
+    "torch._dynamo.eval_frame": "_stance",
     "torch._functorch.predispatch": "_add_batch_dim _remove_batch_dim _vmap_decrement_nesting "
     "_vmap_increment_nesting",
 }
@@ -252,8 +261,9 @@ def _dotted(path: str) -> str:
 def first_missing(uses: tuple[str, ...]) -> str:
     skipped = tuple(module for use, module in _SLOW_MODULES.items() if use not in uses)
     for name, path in NAMES.items():
+        is_needed = "kernels" in uses if name in _FOR_KERNELS else not path.startswith(skipped)
         try:
-            if name not in NEWER and not path.startswith(skipped):
+            if is_needed and name not in NEWER:
                 __getattr__(name)
         except Missing:
             return _dotted(path)
