@@ -15,6 +15,7 @@
 #include "refold/tools/command.h"
 #include "refold/tools/report.h"
 #include "state/bindings.h"
+#include "state/watcher.h"
 #include "tracing/bindings.h"
 
 namespace refold::python {
@@ -104,6 +105,8 @@ void bind_logging(nb::module_& module) {
         if (handler.is_none()) return static_cast<void>(set_log_sink({}));
         set_log_sink([handler](const LogRecord& record) {
           const nb::gil_scoped_acquire locked;
+          // A trace that logs is not the model at work.
+          const python::state::Pause paused;
           const std::string id =
               record.compile_id.empty() ? "" : to_string(record.compile_id) + ' ';
           handler(record.channel, static_cast<int>(record.level), id + std::string(record.message));

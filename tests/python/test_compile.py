@@ -179,7 +179,7 @@ def test_views_with_changing_strides_and_offsets():
 
 def test_past_the_recompile_limit_calls_run_uncompiled(caplog):
     model, x = Model().eval(), rows()
-    compiled = refold.compile(model, inner="eager", recompile_limit=2)
+    compiled = refold.compile(model, inner="eager", recompile_limit=2, dynamic=False)
     with compiles() as records:
         for shift in (0.5, 1.5, 2.5, 3.5):
             assert_close(compiled(x, shift), model(x, shift))
@@ -228,7 +228,7 @@ def test_with_a_profile_the_second_run_compiles_once(tmp_path, monkeypatch):
 
 
 def test_user_context_joins_the_metrics_of_each_compile():
-    compiled = refold.compile(lambda x, n: x * n, inner="eager")
+    compiled = refold.compile(lambda x, n: x * n, inner="eager", dynamic=False)
     with compiles() as records:
         hook = refold.add_user_context_hook(lambda: "epoch 3")
         with refold.user_context("warm-up"):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from compiling import Layer, Model, agree, compiles, with_middle
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -18,29 +17,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import refold
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(_context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(_context, gradient):
-        return -gradient
-
-
-def hooked(_self, hidden):
-    hidden.register_hook(torch.neg)
-    return hidden
-
-
 def reseeded(_self, hidden):
     torch.manual_seed(3)
     return hidden
 
 
-def with_one_kernel(_self, hidden):
-    with sdpa_kernel(SDPBackend.MATH):
-        return torch.nn.functional.scaled_dot_product_attention(*[hidden[None]] * 3)[0]
+def with_other_flags(_self, hidden):
+    with torch.backends.cudnn.flags(enabled=False):
+        return hidden
 
 
 def written_through_a_view(_self, hidden):
@@ -55,14 +39,9 @@ def scaled_by_a_literal(layer, hidden):
 
 MIDDLES = {
     "depends on data": lambda _, hidden: hidden * 2 if hidden.sum() > 0 else hidden,
-    "custom autograd.Function": lambda _, hidden: Reversed.apply(hidden),
-    "gradient hook": hooked,
-    "a checkpoint or": lambda _, hidden: checkpoint(torch.sin, hidden, use_reentrant=False),
-    "hook or checkpoint": lambda _, hidden: checkpoint(torch.sin, hidden, use_reentrant=True),
     "seeds the random generator": reseeded,
-    "global flags": with_one_kernel,
+    "global flags": with_other_flags,
     "through one of its views": written_through_a_view,
-    "sizes or strides of a tensor": lambda _, hidden: (hidden * 2).unsqueeze_(0)[0],
     "a tensor inside the data": scaled_by_a_literal,
 }
 
@@ -75,11 +54,6 @@ def test_one_warning_says_why_and_fullgraph_refuses(cause):
         refold.compile(model, inner="eager", fullgraph=True)(x)
     (warning,) = agree(model, x, inner="eager")
     assert cause in warning
-
-
-@pytest.mark.parametrize("cause", ["custom autograd.Function", "a checkpoint or"])
-def test_without_a_backward_pass_nothing_is_lost(cause):
-    assert agree(with_middle(MIDDLES[cause]), torch.randn(5, 8), trains=False, fullgraph=True) == []
 
 
 def test_a_backward_hook_of_a_module():

@@ -127,7 +127,7 @@ def test_a_recompile_names_the_attribute_and_both_values():
         compiled.head.weight.requires_grad_(False)
         compiled(x)
     assert [it["recompile_reason"].partition(" (")[0] for it in records[1:]] == [
-        "layers.1, scale: was 1.5, now 2",
+        "layers.1.scale, read at compiling.py:25: was 1.5, now 2",
         "head.weight, requires_grad: was True, now False",
     ]
 

@@ -99,7 +99,6 @@ LIKE_PYTORCH = {
     "arithmetic on sizes": lambda m, x: x.view(-1)[:: x.size(1)] / math.pow(x.size(0) * 2, 2),
     "min and max": lambda m, x: (
         x[: min(x.size(0), 5)],
-        max(x[0, 0], x[0, 1]),
         torch.tensor([x.size(0)]),
     ),
     "no rule": lambda m, x: (torch.linalg.svdvals(x), doubled(x), doubled(x, 3), positives(x)),
@@ -110,6 +109,7 @@ LIKE_PYTORCH = {
     "nested results": lambda m, x: {"same": x, "parts": [*x.chunk(3, 1), 3, None], "n": x.size(0)},
 }
 LIKE_EAGER = {
+    "max of tensors": lambda m, x: max(x[0, 0], (x[0, 1] / 0) * 0) + min(x[0, 0], 0.5),
     "assigned buffers": assigns_buffers,
     "a write through data": lambda m, x: m.layer(x) + m.layer.bias.data.mul_(0.5),
     "reductions under vmap": lambda m, x: torch.vmap(

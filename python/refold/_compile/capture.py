@@ -119,6 +119,8 @@ class _Capture:
 
     def _step_for(self, epilogue: Epilogue, value: Any) -> int | None:
         session, kind = self.session, type(value)
+        if id(value) in session.gradients.confined:
+            session.cannot_follow(f"code that keeps {session.gradients.confined[id(value)][1]}")
         if isinstance(value, Varying):
             return epilogue.given(value._step)
         if id(value) in session.found.originals:
@@ -206,12 +208,16 @@ class _Capture:
         for tensor in recorder.tensors():
             if id(tensor) in self.session.found.stand_ins:
                 continue
-            meta, storage, writes = recorder.facts(tensor)
+            try:
+                meta, storage, writes = recorder.facts(tensor)
+            except _core.UsageError:
+                # It was made in a branch, and has ended with it.
+                continue
             if writes:
                 written[storage].append(meta)
             if type(tensor) is tensors.TracedTensor and tensor.requires_grad:
                 if tensor.grad_fn is not None:
-                    self.session.refuse_custom_function()
+                    self.session.cannot_follow("a gradient that native code has attached")
                 if not needs_grad(meta):
                     self.session.cannot_follow("a new tensor that is made with requires_grad")
         return written

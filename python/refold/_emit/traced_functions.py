@@ -1,18 +1,23 @@
 """The emitter for a traced program that is compiled. Its graphs are as Dynamo would make them."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.nn.attention import SDPBackend
 
 from refold import _core
+from refold._emit import backward_passes
 from refold._emit.emitter import FunctionEmitter, Graph, Source, append_node
 from refold._emit.graphs import GraphBuilder, Shared, TracedNode, Value
 from refold._torch import private
+from refold._trace.custom_gradients import ATTACH, GRADIENT_OF
 from refold._trace.fakes import Fakes
-from refold._trace.scopes import Scope
+from refold._trace.scopes import Checkpoint, Scope
 
 
 class _Computed(torch.autograd.Function):
@@ -22,6 +27,10 @@ class _Computed(torch.autograd.Function):
     def forward(context: Any, tensor: torch.Tensor, _leaf: torch.Tensor) -> torch.Tensor:
         context.mark_dirty(tensor)
         return tensor
+
+
+def allow_attention_kernels(*names: str) -> None:
+    private.choose_attention_kernels([getattr(SDPBackend, name) for name in names])
 
 
 class FunctionBuilder(GraphBuilder, FunctionEmitter):
@@ -34,6 +43,9 @@ class FunctionBuilder(GraphBuilder, FunctionEmitter):
         self._weights = weights
         # For each open scope, the one around it, and the node that has opened an autocast.
         self._open: list[tuple[Scope, fx.Node | None]] = []
+        # The nodes of each checkpoint, and its policy.
+        self._checkpoints: list[tuple[list[fx.Node], Any]] = []
+        self._attention: tuple | None = None
 
     def value(self, key: Any) -> Any:
         return self.argument(key)
@@ -61,11 +73,63 @@ class FunctionBuilder(GraphBuilder, FunctionEmitter):
         return {storage for _, storage in self._shared.program.written()}
 
     def add_in_scopes(self, nodes: Sequence[TracedNode]) -> None:
+        scopes, runs = self._shared.scopes, list[tuple[Checkpoint | None, list[TracedNode]]]()
+        for node in nodes:
+            checkpoint = scopes[node.scope].checkpoint
+            inside = checkpoint and checkpoint._replace(is_start=False)
+            if not runs or inside != runs[-1][0] or checkpoint != inside:
+                runs.append((inside, []))
+            runs[-1][1].append(node)
+        for checkpoint, run in runs:
+            before = next(reversed(self.graph.nodes), None)
+            self._add_run(run)
+            if checkpoint is not None:
+                added = itertools.takewhile(
+                    functools.partial(operator.is_not, before), reversed(self.graph.nodes)
+                )
+                self._checkpoints.append((list(added)[::-1], checkpoint.policy))
+
+    def _add_run(self, nodes: Sequence[TracedNode]) -> None:
         with self._shared.fakes.shape_env.suppress_guards():
             for node in nodes:
                 self._move_to(self._shared.scopes[node.scope])
                 self.add_node(node)
         self._move_to(self._shared.scopes[0])
+
+    def module(self) -> fx.GraphModule:
+        kept = set(self.graph.nodes) if self._checkpoints else set()
+        for added, policy in self._checkpoints:
+            if nodes := [node for node in added if node in kept]:
+                backward_passes.outline(self.graph, self.attributes, nodes, policy)
+        self._checkpoints.clear()
+        return super().module()
+
+    def _add_call_of_graphs(self, node: TracedNode) -> None:
+        body = self._shared.graph(node.kwargs[0])
+        if not body.nodes or getattr(body.nodes[-1], "target", None) is not ATTACH:
+            super()._add_call_of_graphs(node)
+            return
+        name, meta = self._shared.numbered("backward"), self._meta(node.site)
+        self.attributes[name] = self._backward_of(body)
+        operands = self._refer_to(name, meta), *self.argument(node.args[1])
+        self._unpack(self._add(backward_passes.attached, operands, {}, meta), node.results)
+
+    def _backward_of(self, body: Graph) -> fx.GraphModule:
+        """It takes the body's inputs and the outputs' gradients. See `_trace/custom_gradients`."""
+        *nodes, attach = body.nodes
+        outputs, inputs, gradients = attach.args
+        given = [node.results[0] for node in nodes if node.target is GRADIENT_OF]
+        builder = _BodyBuilder(self._shared, {})
+        for value in (*body.inputs, *given):
+            builder.values[value] = builder.placeholder()
+            builder._set_value(builder.values[value].meta, value)
+        builder._add_run([node for node in nodes if node.target is not GRADIENT_OF])
+        builder.graph.output(tuple(builder.argument(gradients)))
+        module = builder.module()
+        module.meta["used"] = [at for at, it in enumerate(body.inputs) if builder.values[it].users]
+        module.meta["outputs"] = [body.inputs.index(value) for value in outputs]
+        module.meta["inputs"] = [body.inputs.index(value) for value in inputs]
+        return module
 
     def add_output(self, outputs: list[Any]) -> None:
         self.finish(tuple(self.argument(outputs)))
@@ -101,6 +165,10 @@ class FunctionBuilder(GraphBuilder, FunctionEmitter):
 
     def _move_to(self, wanted: Scope) -> None:
         """Scopes nest, so one that must end first ends those inside it."""
+        if wanted.attention != self._attention:
+            names = wanted.attention or private.attention_kernels()
+            self._marker(allow_attention_kernels, *(it.name for it in names))
+            self._attention = wanted.attention
         while self._open:
             own = self._scope
             has_grad_scope = any(opener is None for _, opener in self._open)

@@ -197,6 +197,8 @@ NAMES = {
     "models_random": "torch._dynamo.variables:RandomVariable.is_supported_random_obj",
     "without_top_function_mode": "torch.overrides:_pop_mode_temporarily",
     "refuse_data_pointer": "torch._C:_set_throw_on_mutable_data_ptr",
+    "SelectiveCheckpointMode": "torch.utils.checkpoint:_CachingTorchDispatchMode",
+    "tag_checkpoint": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     "call_module": "torch.nn:Module._wrapped_call_impl",
     "compile_control_flow": "torch._higher_order_ops.utils:_hop_compile_and_call",
     "infer_lazy_parameters": "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
@@ -501,6 +503,16 @@ def checkpoint() -> Any:
 
 def history_getters() -> tuple[Any, ...]:
     return torch.Tensor._version.__get__, torch.Tensor._base.__get__
+
+
+CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"
+
+
+def bind_defaults(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple:
+    """As `autograd.Function.apply` does for a function with `setup_context`."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.args
 
 
 def stance() -> str:

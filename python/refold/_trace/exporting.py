@@ -126,7 +126,9 @@ class ExportSession(Session):
         for _, module in self.named_modules:
             table = private.buffers(module)
             assigned = [it.key for it in updates if it.target is table]
-            holders += [(name, old) for name, it in table.items() if it is old and name not in assigned]
+            holders += [
+                (name, old) for name, it in table.items() if it is old and name not in assigned
+            ]
         for name, value in holders:
             if value is not update.new:
                 fault = f"is assigned, though it is one tensor with {name},"

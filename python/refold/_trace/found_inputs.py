@@ -1,6 +1,7 @@
 """The inputs of a compile's program. Each is found when the call first touches it."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -150,6 +151,13 @@ class FoundInputs:
                     self._add_symbol(name, hint, least, step)
                 self._for_numbers[step] = self.symbols[made] if type(made) is str else made
         return self._for_numbers[number._step]
+
+    def made_by(self, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """An input that each call makes anew."""
+        with self._session.outside():
+            meta, step = tensors.meta_of(make()), self._script.call(make)
+        with self._session.watch.paused(), self._session.on_real_tensors():
+            return self._add(step, None, meta, -1 - step)[1]
 
     def _float_tensor(self, number: Varying) -> torch.Tensor:
         if number._step not in self._for_numbers:

@@ -1,4 +1,4 @@
-"""Grad mode and autocast. Each node is annotated with the number of the scope that it ran in."""
+"""Grad mode, autocast and their kin. Each node is annotated with the number of its scope."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,10 +10,20 @@ from refold import _core
 from refold._torch import private
 
 
+class Checkpoint(NamedTuple):
+    # The `context_fn` of a selective one.
+    policy: Callable[[], Any] | None
+    # Only its first node has this, which tells it from one just before.
+    is_start: bool
+
+
 class Scope(NamedTuple):
     grad_enabled: bool
     # The arguments of each `torch.autocast` that is open, outermost first.
     autocasts: tuple[tuple, ...] = ()
+    checkpoint: Checkpoint | None = None
+    # The kernels that attention may use, if the call has chosen others than its caller.
+    attention: tuple | None = None
 
 
 def _lower_dtype(device: str) -> torch.dtype | None:
@@ -41,6 +51,10 @@ class Scopes:
         self.current = scope
         number = self.numbers.setdefault(scope, len(self.numbers))
         self._recorder.set_scope(number, current_settings(scope.grad_enabled), is_autocasting())
+
+    def label_next_node(self, scope: Scope) -> None:
+        """It differs from the current one only in what no rule sees."""
+        self._recorder.set_scope_of_next_node(self.numbers.setdefault(scope, len(self.numbers)))
 
     def set_grad_enabled(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
         # A custom autograd function turns it off without a call, and export ignores that.

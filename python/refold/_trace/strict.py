@@ -19,13 +19,15 @@ from refold._state.queries import Queries
 from refold._torch import private
 from refold._trace import caught_errors, patches, size_objects, stacks, tensors, varying
 from refold._trace.caught_errors import CaughtErrors
+from refold._trace.checkpoints import Checkpoints
+from refold._trace.custom_gradients import CustomGradients
 from refold._trace.found_inputs import FoundInputs
+from refold._trace.operators import aten
 from refold._trace.session import Session
 
 _IN_TRAINING = {
     Tensor.grad_fn.__get__: "a read of a tensor's grad_fn, as for a backward hook",
     Tensor.is_leaf.__get__: "a read of a tensor's is_leaf",
-    Tensor.register_hook: "a gradient hook",
     Tensor.register_post_accumulate_grad_hook: "a gradient hook",
     Tensor.retain_grad: "a call of retain_grad",
 }
@@ -36,7 +38,7 @@ _REFUSED = {
     Tensor.__repr__: "the text of a tensor, which depends on data",
 }
 _REFUSED_CODE = {
-    torch.autograd.graph.saved_tensors_hooks.__enter__: "a checkpoint or a saving hook",
+    torch.autograd.graph.saved_tensors_hooks.__enter__: "a hook for saved tensors",
     torch.autograd.forward_ad.enter_dual_level: "forward-mode gradients",
     private.TorchDispatchMode.__enter__: "a dispatch mode",
 }
@@ -47,6 +49,7 @@ _IMPURE = {
     Kind.TORCH_SETTER: "a change to PyTorch's global flags by {}",
     Kind.UNKNOWN: "a call of the native function {}",
 }
+_VIEWS_IN_PLACE = (aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SET_CLASS = vars(object)["__class__"].__set__
 
@@ -72,7 +75,9 @@ class StrictSession(Session):
         self._draft, self._is_dynamic, self._fixed = draft, is_dynamic, fixed
         self.modules = stacks.FoundModules(self.recorder, self.walk.path_of)
         self.found = FoundInputs(self, draft, is_dynamic, "numbers" in fixed)
-        self.errors = CaughtErrors(self)
+        self.errors, self.gradients = CaughtErrors(self), CustomGradients(self)
+        self._checkpoints = Checkpoints(self)
+        self._attention = tuple(private.attention_kernels())
         self._queries = Queries(self.watch, lambda key: varying.replaced(key, self._as_key))
         self.effects = Effects(self.watch, self._queries, self._frozen)
         # Each real tensor whose `data` has been assigned.
@@ -95,7 +100,8 @@ class StrictSession(Session):
         for function, what in _IN_TRAINING.items():
             self.handlers[function] = functools.partial(self._refuse_in_training, what)
         for function in (Tensor.requires_grad_, Tensor.requires_grad.__set__):
-            self.handlers[function] = self._keep_requires_grad
+            self.handlers[function] = self.gradients.set_requires_grad
+        self.handlers[Tensor.register_hook] = self.gradients.register_hook
         self.handlers[Tensor.data.__set__] = self._set_data
         self.handlers[Tensor.__format__] = self._format
         self.handlers[torch.ops.higher_order.invoke_subgraph] = self._inline_region
@@ -121,7 +127,14 @@ class StrictSession(Session):
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._queries.following_memos())
             stack.enter_context(self.effects.noting())
-            stack.enter_context(hooked(private.FunctionBase, "apply", self._apply_custom_function))
+            stack.enter_context(hooked(private.FunctionBase, "apply", self.gradients.apply))
+            stack.enter_context(
+                diverted(private.checkpoint(), self._checkpoints.call, self._is_own)
+            )
+            stack.enter_context(
+                diverted(private.choose_attention_kernels, self._choose_attention, self._is_own)
+            )
+            stack.callback(self._restore_attention)
             for initialiser in size_objects.INITIALISERS:
                 stack.enter_context(diverted(initialiser, size_objects.initialise, self._is_own))
             stack.enter_context(super().intercepting())
@@ -196,11 +209,36 @@ class StrictSession(Session):
             self.cannot_follow(what)
         return function(*args, **kwargs)
 
-    def _keep_requires_grad(self, _function: Any, args: tuple, kwargs: dict) -> Tensor:
-        wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
-        if args[0].requires_grad != wanted:
-            self.cannot_follow("a change to a tensor's requires_grad")
-        return args[0]
+    def _choose_attention(self, original: Any, kernels: Any, set_priority: bool = False) -> None:
+        if set_priority:
+            self.cannot_follow("a change to PyTorch's global flags by sdpa_kernel's set_priority")
+        with self.watch.paused():
+            original(kernels)
+            now = tuple(private.attention_kernels())
+            chosen = None if now == self._attention else now
+            self.scopes.move_to(self.scopes.current._replace(attention=chosen))
+
+    def _restore_attention(self) -> None:
+        if self.scopes.current.attention is not None:
+            private.choose_attention_kernels(self._attention)
+
+    def become(self, tensor: Tensor, other: Tensor) -> None:
+        """The object stays, and stands for the other's value from now on."""
+        self.recorder.become(tensor, other)
+        with self.on_real_tensors():
+            tensor.data, tensor.requires_grad = other, other.requires_grad
+
+    def _change_view(self, op: Any, args: tuple, kwargs: dict) -> Tensor:
+        """For `squeeze_` and its kin. A function is compiled for operands that keep their sizes."""
+        tensor, name = args[0], op.overloadpacket.__name__.removesuffix("_")
+        if type(tensor) is not tensors.TracedTensor or id(tensor) in self.found.originals:
+            self.cannot_follow("a change in place to the sizes or strides of a tensor from outside")
+        if self.control_flow.depth:
+            self.cannot_follow("a change in place to a tensor's sizes in a branch or a loop")
+        packet = getattr(aten, name)
+        view = packet.int if name == "transpose" else getattr(packet, op.__name__.partition(".")[2])
+        self.become(tensor, self.recorder.record(view, args, kwargs))
+        return tensor
 
     def _set_data(self, _function: Any, args: tuple, _kwargs: dict) -> None:
         """The tensor has a stand-in from here on, and gets the data after the graph has run."""
@@ -235,8 +273,13 @@ class StrictSession(Session):
         return super().call_control_flow(original, function, args, kwargs)
 
     def operator_handler(self, target: Any) -> Callable[..., Any] | None:
+        if getattr(target, "overloadpacket", None) in _VIEWS_IN_PLACE:
+            return self._change_view
         handler = super().operator_handler(target)
-        is_operator = isinstance(target, private.OpOverload) and target.namespace != "profiler"
+        is_operator = isinstance(target, private.OpOverload) and target.namespace not in (
+            "profiler",
+            "refold",
+        )
         if not (is_operator and caught_errors.may_raise(target)):
             return handler
 
@@ -261,9 +304,6 @@ class StrictSession(Session):
     def refuse_state(self, name: str, source: str, fault: str) -> NoReturn:
         self.cannot_follow(f"a change to PyTorch's state: {name} {fault}")
 
-    def refuse_custom_function(self) -> NoReturn:
-        self.cannot_follow("the backward pass of a custom autograd.Function, hook or checkpoint")
-
     def _refuse_frame(self, what: str, _frame: FrameType) -> NoReturn:
         self.cannot_follow(what)
 
@@ -277,13 +317,6 @@ class StrictSession(Session):
             self.scopes.move_to(self.scopes.current._replace(grad_enabled=torch.is_grad_enabled()))
 
         self.watch.until_return(frame, follow)
-
-    def _apply_custom_function(self, _kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        given = (*args, *kwargs.values())
-        trains = any(isinstance(it, Tensor) and it.requires_grad for it in given)
-        if trains and torch.is_grad_enabled():
-            self.refuse_custom_function()
-        return NotImplemented
 
     def _meet_lazy_module(self, _frame: FrameType) -> NoReturn:
         self.fail(RunsOnceEagerly())

@@ -27,8 +27,8 @@ class FoundInputs {
 
   CallInput& add(std::string name, nb::handle value, CallInput input) {
     input.name = names_.emplace_back(std::move(name));
-    numbers_.emplace_back(input.kind == CallInput::Kind::tensor ? nb::len(nb::object(value.attr(shape_))) * 2
-                                                                : 0);
+    numbers_.emplace_back(
+        input.kind == CallInput::Kind::tensor ? nb::len(nb::object(value.attr(shape_))) * 2 : 0);
     inputs_.push_back(input);
     read(inputs_.size() - 1, value);
     return inputs_.back();

@@ -55,7 +55,8 @@ void bind_state(nanobind::module_& module) {
       .def("found_under", &Footprint::found_under)
       .def("is_closed", &Footprint::is_closed, any())
       .def("is_in_table", &Footprint::is_in_table)
-      .def("settle", [](Footprint& self, state::NodeId node, bool is_own) { self.settle(node, is_own); })
+      .def("settle",
+           [](Footprint& self, state::NodeId node, bool is_own) { self.settle(node, is_own); })
       .def("settle_unseen", &Footprint::settle_unseen)
       .def("own_write_count", &Footprint::own_write_count)
       .def("changes", &Footprint::changes)

@@ -83,7 +83,8 @@ bool is_same_value(PyObject* a, PyObject* b) {
   if (PyUnicode_Check(a)) return PyUnicode_Compare(a, b) == 0;
   if (PyLong_CheckExact(a) || PyBytes_CheckExact(a)) return nb::handle(a).equal(nb::handle(b));
   // The text tells signed zeros apart, and equality tells apart what prints alike.
-  return nb::handle(a).equal(nb::handle(b)) && nb::repr(nb::handle(a)).equal(nb::repr(nb::handle(b)));
+  return nb::handle(a).equal(nb::handle(b)) &&
+         nb::repr(nb::handle(a)).equal(nb::repr(nb::handle(b)));
 }
 
 }  // namespace refold::python::state

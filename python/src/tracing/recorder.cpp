@@ -119,6 +119,30 @@ void Recorder::set_scope(int64_t number, const nb::tuple& settings, bool any_aut
   store_->set_settings(settings);
   annotation_ = number == 0 ? ConstantId{} : store_->context.intern(Argument(number));
   any_autocast_ = any_autocast;
+  next_annotation_.reset();
+}
+
+void Recorder::set_scope_of_next_node(int64_t number) {
+  next_annotation_ = store_->context.intern(Argument(number));
+}
+
+bool Recorder::is_fresh(nb::handle tensor) {
+  const Binding& own = binding(tensor);
+  const StorageId storage = own.value.tensor().storage;
+  return !own.is_used && std::ranges::none_of(bindings_, [&](const auto& other) {
+    return &other.second != &own && !other.second.is_replaced &&
+           other.second.value.tensor().storage == storage;
+  });
+}
+
+size_t Recorder::input_write_count() const {
+  size_t count = 0;
+  for (const auto& [key, storage] : input_storages_) {
+    if (const auto found = write_counts_.find(storage); found != write_counts_.end()) {
+      count += found->second;
+    }
+  }
+  return count;
 }
 
 void Recorder::replace(nb::handle tensor) {
@@ -330,7 +354,8 @@ TracedArgument Recorder::argument(nb::handle object, bool& is_watched) {
     return TracedArgument(items);
   }
   if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
-    const Binding& bound = binding(object);
+    Binding& bound = binding(object);
+    bound.is_used = true;
     if (bound.is_replaced) host_.attr("refuse_bypass")();
     is_watched = is_watched || bound.is_watched;
     return bound.value;
@@ -382,7 +407,8 @@ void Recorder::label_next_node(CallSite site) {
   site.module = module_;
   site.function = function_ != nullptr ? function_->names : nb::none();
   site.function_calls = function_ != nullptr ? function_->calls : 0;
-  tracer_.label_nodes(store_->sites.size(), annotation_);
+  tracer_.label_nodes(store_->sites.size(),
+                      std::exchange(next_annotation_, {}).value_or(annotation_));
   store_->sites.push_back(std::move(site));
 }
 

@@ -34,6 +34,8 @@ class Recorder {
   // What the calls from now on run under. See recorder.cpp.
   void set_module(nb::object module, std::string path);
   void set_scope(int64_t number, const nb::tuple& settings, bool any_autocast);
+  /// For one node, unless `set_scope` comes first.
+  void set_scope_of_next_node(int64_t number);
   /// Inside `vmap`, no rule applies.
   void set_batching(bool is_batching) { is_batching_ = is_batching; }
   /// The user's innermost line.
@@ -59,11 +61,19 @@ class Recorder {
                               int64_t storage_key);
   /// `(metadata, storage, number of writes to the storage so far)`.
   nb::tuple facts(nb::handle tensor);
+  /// The writes so far to the memory of inputs.
+  size_t input_write_count() const;
   /// Every tensor that stands for a value, the user's own among them.
   nb::list tensors() const;
   /// From now on, each tensor that a function is given becomes an input. A call that is given a
   /// replaced tensor, or an instance of `number_class`, goes to `host.call_with_stand_ins`.
   void follow_arguments(nb::object number_class) { number_class_ = std::move(number_class); }
+  /// Whether no node has taken it, and no other tensor has its memory.
+  bool is_fresh(nb::handle tensor);
+  /// Makes `tensor` stand for the value of `other`.
+  void become(nb::handle tensor, nb::handle other) {
+    rebind(binding(tensor), binding(other).value);
+  }
   /// The host has a stand-in for this real tensor.
   void replace(nb::handle tensor);
   /// As `call_function`, but with the arguments as they are.
@@ -102,7 +112,7 @@ class Recorder {
     bool is_watched = false;
     // For a real tensor, the input that it is.
     std::optional<Value> input;
-    bool is_replaced = false;
+    bool is_replaced = false, is_used = false;
   };
   struct Scalar {
     Argument value;
@@ -189,6 +199,7 @@ class Recorder {
   nb::object module_ = nb::none();
   std::string module_path_;
   ConstantId annotation_{};
+  std::optional<ConstantId> next_annotation_;
   Location location_;
 };
 

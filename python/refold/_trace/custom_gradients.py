@@ -1,0 +1,183 @@
+"""Custom `autograd.Function`s, gradient hooks and `requires_grad_`, in a compile's trace.
+
+The forward pass is plain nodes without gradients. The backward pass must stay in one piece, so it
+is the first body of a `cond` that is never run as one: it starts from `gradient_of` nodes and ends
+in `attach`. The second body has only an `attach`, since both must give alike results.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from refold._state.layouts import Use
+from refold._torch import private
+from refold._trace import tensors
+
+if TYPE_CHECKING:
+    from refold._trace.strict import StrictSession
+
+torch.library.define("refold::gradient_of", "(Tensor output) -> Tensor")
+torch.library.define(
+    "refold::attach", "(Tensor[] outputs, Tensor[] inputs, Tensor[] gradients) -> Tensor[]"
+)
+GRADIENT_OF, ATTACH = torch.ops.refold.gradient_of.default, torch.ops.refold.attach.default
+
+
+class _Context(torch.autograd.function.FunctionCtx):
+    to_save: tuple = ()
+    dirty_tensors: tuple = ()
+    non_differentiable: tuple = ()
+    needs_input_grad: tuple[bool, ...]
+
+    @property
+    def saved_tensors(self) -> tuple:
+        return self.to_save
+
+
+class _Handle:
+    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
+        self.remove = lambda: refuse("the removal of a gradient hook")
+
+
+def _negative_zero() -> Tensor:
+    return torch.tensor(-0.0, dtype=torch.float32, device="cpu", requires_grad=True)
+
+
+class CustomGradients:
+    def __init__(self, session: "StrictSession") -> None:
+        self._session, self._recorder = session, session.recorder
+        # What the call may not keep, by its id, since it only acts as the real thing within it.
+        self.confined: dict[int, tuple[Any, str]] = {}
+
+    def _shown(self, tensor: Tensor) -> Tensor:
+        tensor.dim()
+        return self._session.found.stand_ins.get(id(tensor), tensor)
+
+    def _like(self, tensor: Tensor, requires_grad: bool) -> tuple:
+        """A result for the recorder: new memory, laid out as `clone` would."""
+        with torch.no_grad():
+            copy = tensor.clone()
+        meta = tensors.Meta(*self._recorder.store.spell_meta(self._recorder.facts(copy)[0]))
+        return meta._replace(requires_grad=requires_grad), -1
+
+    def _attach(
+        self, outputs: list[Tensor], inputs: list[Tensor], backward: Callable[..., Sequence[Any]]
+    ) -> list[Tensor]:
+        """`backward` takes the gradients of `outputs`, and gives one or None for each input."""
+        session, assume = self._session, self._recorder.assume
+        outputs, inputs = list(map(self._shown, outputs)), list(map(self._shown, inputs))
+        results = [self._like(it, True) for it in outputs]
+
+        def with_backward() -> list[Tensor]:
+            given = [
+                assume(GRADIENT_OF, (it,), {}, [(meta._replace(requires_grad=False), -1)])
+                for it, (meta, _) in zip(outputs, results, strict=True)
+            ]
+            with torch.no_grad(), contextlib.ExitStack() as stack:
+                for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                    stack.enter_context(torch.autocast(device, enabled=False))
+                found = backward(*given)
+            pairs = [(it, own) for it, own in zip(inputs, found, strict=True) if own is not None]
+            pairs += [(it, None) for it, own in zip(inputs, found, strict=True) if own is None]
+            gradients = [self._shown(own) for _, own in pairs if own is not None]
+            return assume(ATTACH, (outputs, [it for it, _ in pairs], gradients), {}, results)
+
+        def without() -> list[Tensor]:
+            return assume(ATTACH, (outputs, inputs, []), {}, results)
+
+        predicate = torch.ones((), dtype=torch.bool, device="cpu")
+        return session.control_flow.cond(None, (predicate, with_backward, without, ()), {})
+
+    def apply(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        session = self._session
+        needs = tuple(isinstance(it, Tensor) and it.requires_grad for it in args)
+        if any(isinstance(it, Tensor) for it in kwargs.values()):
+            session.cannot_follow("a tensor as a keyword of a custom autograd.Function")
+        if not (any(needs) and torch.is_grad_enabled()):
+            return NotImplemented
+        if session.batching.levels:
+            session.cannot_follow("a custom autograd.Function under vmap")
+        with session.watch.paused():
+            session.walk.footprint.add_root(kind.__name__, kind, Use.ANY)
+            for name in ("forward", "setup_context", "backward", "vjp"):
+                session.walk.footprint.use_name(name, Use.ANY)
+        context = _Context()
+        context.needs_input_grad = needs
+        self.confined[id(context)] = context, "the context of a custom autograd.Function"
+        with torch.no_grad():
+            if kind.setup_context is torch.autograd.Function.setup_context:
+                result = kind.forward(context, *args, **kwargs)
+            else:
+                args = private.bind_defaults(kind.forward, args, kwargs)
+                result = kind.forward(*args)
+                context.needs_input_grad = needs = (*needs, *[False] * (len(args) - len(needs)))
+                kind.setup_context(context, args, result)
+        if context.dirty_tensors:
+            session.cannot_follow("a custom autograd.Function that writes to its input")
+        results = list(result) if isinstance(result, tuple) else [result]
+        trained = [
+            at
+            for at, it in enumerate(results)
+            if isinstance(it, Tensor)
+            and (it.is_floating_point() or it.is_complex())
+            and not any(it is other for other in context.non_differentiable)
+        ]
+
+        def backward(*given: Tensor) -> list[Any]:
+            gradients = [torch.zeros_like(it) if isinstance(it, Tensor) else None for it in raw]
+            for at, gradient in zip(trained, given, strict=True):
+                gradients[at] = gradient
+            has_vjp = kind.vjp is not torch.autograd.Function.vjp
+            found = (kind.vjp if has_vjp else kind.backward)(context, *gradients)
+            found = found if isinstance(found, tuple | list) else (found,)
+            if len(found) < len(needs):
+                session.cannot_follow("a backward pass that gives too few gradients")
+            return [it for it, is_needed in zip(found, needs, strict=False) if is_needed]
+
+        raw, inputs = list(results), [it for it, own in zip(args, needs, strict=True) if own]
+        attached = self._attach([raw[at] for at in trained], inputs, backward) if trained else []
+        results = [it.detach() if isinstance(it, Tensor) and it.requires_grad else it for it in raw]
+        for at, tensor in zip(trained, attached, strict=True):
+            results[at] = tensor
+        return tuple(results) if isinstance(result, tuple) else results[0]
+
+    def _require_fresh(self, tensor: Tensor, what: str) -> None:
+        """No node or other tensor may be left with what it was."""
+        is_made = type(tensor) is tensors.TracedTensor
+        if not is_made or id(tensor) in self._session.found.originals:
+            self._session.cannot_follow(f"{what} on a tensor from outside the call")
+        if self._session.control_flow.depth or not self._recorder.is_fresh(tensor):
+            self._session.cannot_follow(f"{what} on a tensor that has been used, or is a view")
+
+    def register_hook(self, function: Any, args: tuple, kwargs: dict) -> Any:
+        tensor, hook = (*args, *kwargs.values())
+        if not tensor.requires_grad:
+            return function(*args, **kwargs)
+        self._require_fresh(tensor, "a gradient hook")
+
+        def backward(gradient: Tensor) -> list[Tensor]:
+            changed = hook(gradient)
+            return [gradient if changed is None else changed]
+
+        with self._session.following_functions():
+            (attached,) = self._attach([tensor], [tensor], backward)
+        self._session.become(tensor, attached)
+        handle = _Handle(self._session.cannot_follow)
+        self.confined[id(handle)] = handle, "the handle of a gradient hook"
+        return handle
+
+    def set_requires_grad(self, _function: Any, args: tuple, kwargs: dict) -> Tensor:
+        """Adding a leaf's negative zero changes no value, and makes all that follows need one."""
+        tensor, wanted = args[0], args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+        if tensor.requires_grad == wanted:
+            return tensor
+        if not (wanted and torch.is_grad_enabled() and tensor.is_floating_point() and tensor.dim()):
+            self._session.cannot_follow("a change to a tensor's requires_grad")
+        self._require_fresh(tensor, "requires_grad_")
+        zero = self._session.found.made_by(_negative_zero)
+        self._session.become(tensor, tensor + zero)
+        self.confined[id(tensor)] = tensor, "a tensor that the call has made a leaf"
+        return tensor
