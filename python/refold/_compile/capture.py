@@ -14,7 +14,7 @@ import torch
 from refold import _core
 from refold._compile.call import Call
 from refold._compile.entry import Entry
-from refold._compile.fingerprint import Fingerprint, fingerprint
+from refold._compile.fingerprint import Fingerprint
 from refold._state import diversions
 from refold._state.events import NoEvents
 from refold._state.layouts import MISSING
@@ -198,14 +198,15 @@ class _Capture:
             for _, old, new in write.places
         )
         scopes = list(session.scopes.numbers)
-        mark = fingerprint(program, scopes, found.static, (self._call.settings, self._call.flags))
+        mark = Fingerprint(program, scopes, found.static, (self._call.settings, self._call.flags))
         return Captured(entry, program, scopes, mark, found.steps, found.static, found.hints)
 
     def _check_autograd(self) -> dict[int, list[int]]:
         """Returns the metadata of the tensors in each storage that has been written."""
         recorder, written = self.session.recorder, collections.defaultdict(list)
         needs_grad = functools.cache(lambda meta: recorder.store.spell_meta(meta)[5])
-        for tensor in recorder.tensors():
+        may_train = any(scope.grad_enabled for scope in self.session.scopes.numbers)
+        for tensor in recorder.tensors() if may_train or recorder.input_write_count() else ():
             if id(tensor) in self.session.found.stand_ins:
                 continue
             try:

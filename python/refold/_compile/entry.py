@@ -9,6 +9,7 @@ import torch
 
 from refold import _core
 from refold._compile.call import SETTINGS, Call
+from refold._compile.fingerprint import Fingerprint
 from refold._state import messages
 from refold._state.layouts import MISSING
 from refold._state.messages import Miss
@@ -83,6 +84,7 @@ class _TensorChecks:
 class Entry:
     # The compiled program, and what picks its inputs from the prologue's values.
     compiled: Callable[..., Any]
+    fingerprint: Fingerprint
     operands: Callable[[list[Any]], tuple]
 
     def __init__(
@@ -105,7 +107,6 @@ class Entry:
         self.locks: list[Any] = []
         # It reads a number and writes it back, so calls take turns.
         self.is_exclusive = False
-        self.operator_count = 0
         # By the prologue's step that guards a number: its path, the line, its position and value.
         self.number_uses: dict[int, tuple[str, str, int, Any]] = {}
 

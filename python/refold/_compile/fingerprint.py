@@ -1,13 +1,15 @@
 """Tells whether a trace has found a program that is compiled already."""
 
+import functools
 import hashlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from refold import _core
 from refold._trace.scopes import Scope
 
 
-class Fingerprint(NamedTuple):
+class _Summary(NamedTuple):
     """Programs with one `digest` are equal, once their `inputs` are matched up in order."""
 
     digest: bytes
@@ -15,9 +17,30 @@ class Fingerprint(NamedTuple):
     node_count: int
 
 
-def fingerprint(
+class Fingerprint:
+    """It is worked out only once there is another to compare it with."""
+
+    def __init__(
+        self,
+        program: _core.TracedProgram,
+        scopes: list[Scope],
+        static: dict[str, bool],
+        settings: object,
+    ) -> None:
+        self._known: _Summary | Callable[[], _Summary] = functools.partial(
+            _summarise, program, scopes, static, settings
+        )
+
+    @property
+    def summary(self) -> _Summary:
+        if not isinstance(known := self._known, _Summary):
+            known = self._known = known()
+        return known
+
+
+def _summarise(
     program: _core.TracedProgram, scopes: list[Scope], static: dict[str, bool], settings: object
-) -> Fingerprint:
+) -> _Summary:
     """Inputs count in the order of their first use, so those that no node takes do not."""
     store, parts, inputs = program.store, list[Any](), list[str]()
     numbers: dict[Any, int] = {}
@@ -66,6 +89,6 @@ def fingerprint(
     guards = [guard[:2] for guard in store.guards()]
     ranges = [(name, *limits) for name, _, *limits in store.symbols()]
     text = repr((parts, scopes, guards, ranges, settings))
-    return Fingerprint(
+    return _Summary(
         hashlib.sha256(text.encode(errors="surrogatepass")).digest(), inputs, sum(counts)
     )

@@ -21,6 +21,7 @@ from refold._compile.backend import Backend
 from refold._compile.call import Call, why_intercepted
 from refold._compile.capture import Captured, capture
 from refold._compile.entry import Entry, picker
+from refold._compile.fingerprint import Fingerprint
 from refold._compile.inner import ReportingInner
 from refold._compile.lowering import Lowered, lower
 from refold._compile.obstacles import Obstacles, Otherwise, Runner
@@ -133,8 +134,7 @@ class _Family:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        # By a program's digest: its code, and the positions of the inputs that this takes.
-        self.programs: dict[bytes, list[tuple[Lowered, list[int]]]] = {}
+        self.programs: list[tuple[Fingerprint, Lowered]] = []
 
     def for_child(self, module: nn.Module, name: str, otherwise: Otherwise) -> Runner:
         return Compiled(module, self.options, (self, name, otherwise)).run
@@ -232,7 +232,7 @@ class Compiled:
             if len(self._favourites) < _MOST_FAVOURITES:
                 self._favourites[owner] = call.entry
             if count := obstacles.thread.count:
-                count.compiled += call.entry.operator_count
+                count.compiled += call.entry.fingerprint.summary.node_count
         return artifact
 
     def _after_miss(self, call: Call, stance: str) -> Runner:
@@ -316,30 +316,28 @@ class Compiled:
         draft, captured = self._trace(call)
         seconds, entry, mark = time.perf_counter() - start, captured.entry, captured.fingerprint
 
-        def use(lowered: Lowered, positions: list[int]) -> None:
+        def use(lowered: Lowered, original: Fingerprint, inputs: list[str]) -> None:
             _guard_sizes(draft, captured, lowered.conditions)
-            entry.compiled, entry.operator_count = lowered.run, mark.node_count
-            entry.operands = picker(captured.steps[mark.inputs[at]] for at in positions)
+            entry.compiled, entry.fingerprint = lowered.run, original
+            entry.operands = picker(captured.steps[name] for name in inputs)
             self._entries.append(entry)
 
         def compile_it() -> None:
             with recording.graph(self._name):
                 lowered = self._compile(draft, captured, seconds, progress)
-            positions = {name: at for at, name in enumerate(mark.inputs)}
-            made = lowered, [positions[name] for name in lowered.inputs]
-            self._family.programs.setdefault(mark.digest, []).append(made)
+            self._family.programs.append((mark, lowered))
             self._compile_count += 1
-            use(*made)
+            use(lowered, mark, lowered.inputs)
 
-        for made in self._family.programs.get(mark.digest, ()):
-            if _hold_for(made[0].conditions, draft):
-                if len(self._entries) - self._compile_count >= _MOST_TRACES_WITHOUT_A_COMPILE * max(
-                    len(self._favourites), 1
-                ):
-                    raise CannotFollow(
-                        f"refold cannot trace a state that keeps changing: {draft.why_missed()}"
-                    )
-                return self._cache.finish(draft, entry, functools.partial(use, *made), True)
+        for other, lowered in self._family.programs:
+            if other.summary.digest == mark.summary.digest and _hold_for(lowered.conditions, draft):
+                allowed = _MOST_TRACES_WITHOUT_A_COMPILE * max(len(self._favourites), 1)
+                if len(self._entries) - self._compile_count >= allowed:
+                    reason = f"a state that keeps changing: {draft.why_missed()}"
+                    raise CannotFollow(f"refold cannot trace {reason}")
+                own = dict(zip(other.summary.inputs, mark.summary.inputs, strict=True))
+                reuse = functools.partial(use, lowered, other, [own[it] for it in lowered.inputs])
+                return self._cache.finish(draft, entry, reuse, True)
         if stance == "fail_on_recompile":
             raise RuntimeError(
                 f"{self._name} would be compiled under the stance 'fail_on_recompile'. "

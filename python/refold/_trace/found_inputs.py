@@ -1,5 +1,6 @@
 """The inputs of a compile's program. Each is found when the call first touches it."""
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,6 +36,11 @@ class Found:
 
 def _as_tensor(number: float) -> torch.Tensor:
     return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
+
+
+@functools.cache
+def _is_known(dtype: torch.dtype) -> bool:
+    return _core.knows_dtype(str(dtype).removeprefix("torch."))
 
 
 def _why_not_plain(tensor: torch.Tensor) -> str:
@@ -80,11 +86,11 @@ class FoundInputs:
         session, footprint = self._session, self._session.walk.footprint
         node = footprint.find(tensor)
         path = footprint.path(node) if node >= 0 else "a tensor"
-        with session.on_real_tensors():
+        with private.NoTorchFunction():
             if reason := _why_not_plain(tensor):
                 session.cannot_follow(f"{path}, which is {reason}")
             meta, storage = tensors.meta_of(tensor), private.storage_id(tensor)
-            if not _core.knows_dtype(str(meta.dtype).removeprefix("torch.")):
+            if not _is_known(meta.dtype):
                 session.cannot_follow(f"{path}, whose dtype is {meta.dtype}")
             if node < 0:
                 self.constants.append(tensor)
@@ -95,7 +101,7 @@ class FoundInputs:
             found = Found(path, tensor, self._script.node(node), meta, is_weight)
             self.tensors.append(found)
             symbolic = meta if is_weight else self._with_symbols(found, is_in_table)
-            if symbolic == meta:
+            if symbolic is meta or symbolic == meta:
                 name, _ = self._add(found.step, tensor, meta, storage)
                 if is_in_table:
                     self.static[name] = tensor.is_leaf
