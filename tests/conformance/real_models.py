@@ -95,9 +95,10 @@ def _through_backend(scenario, split, min_nodes, options):
 def _through_compile(scenario, min_nodes, options):
     with mock.patch("refold._compile.lowering._MIN_NODES", min_nodes), refold.record() as reports:
         got = scenario(lambda it: refold.compile(it, inner=INNER, **options))
+    parts = [part for report in reports for part in report.parts]
     return got, {
         "traced": sum(report.nodes for report in reports),
-        "compiled": sum(report.nodes_left for report in reports),
+        "compiled": sum(part.nodes for part in parts if part.origin != "earlier graph"),
     }
 
 

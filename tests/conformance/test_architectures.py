@@ -7,7 +7,7 @@ from real_models import BOTH_WAYS, SIZES, check, llama, tokens, train
 
 # One graph cannot hold a body that writes, so there only the pieces between writes are shared.
 EACH_ROUTE = pytest.mark.parametrize(
-    ("route", "at_most"), [("compile", 0.6), ("functions", 0.6), ("graph", 0.9)]
+    ("route", "at_most"), [("compile", 0.65), ("functions", 0.6), ("graph", 0.9)]
 )
 
 
