@@ -502,7 +502,8 @@ def checkpoint() -> Any:
 
 
 def history_getters() -> tuple[Any, ...]:
-    return torch.Tensor._version.__get__, torch.Tensor._base.__get__
+    tensor: Any = torch.Tensor
+    return tensor._version.__get__, tensor._base.__get__
 
 
 CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"
