@@ -3,10 +3,12 @@
 PyTorch is imported only by the calls that need it. See docs/python.md.
 """
 
+import difflib
+import functools
 import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
 from refold import _core
 from refold._api import stock
@@ -50,7 +52,28 @@ __all__ = [
     "user_context",
 ]
 
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+    from typing_extensions import Unpack
+
+__version__: str = _core.version
+
 _Program = TypeVar("_Program")
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
+
+
+class _CompileArguments(TypedDict, total=False):
+    inner: str | Callable[..., Any]
+    backend: str | Callable[..., Any]
+    mode: str | None
+    options: Mapping[str, Any] | None
+    dynamic: bool | None
+    fullgraph: bool
+    disable: bool
+    repeats_only: bool
+    recompile_limit: int
+    job_id: str | None
 
 
 def analyze(
@@ -82,7 +105,7 @@ def analyze(
             lambda: _load("export").analyze(
                 program, examples, kwargs, dynamic_shapes, min_nodes, pure, lift_numbers
             ),
-            lambda: again(stock.export(program, examples, kwargs, dynamic_shapes, False)),
+            lambda: again(stock.export(program, examples, kwargs, dynamic_shapes)),
             stock.EXPORTS,
             "export",
         )
@@ -112,24 +135,33 @@ def fold(
     )
 
 
+# The name is also that of an argument of `export`.
+_fold = fold
+
+
 def export(
-    model: Any,
+    model: "Module",
     args: tuple,
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
     fold: bool = False,
     fallback: bool = True,
-) -> Any:
+) -> "ExportedProgram":
     """Returns the `ExportedProgram` that non-strict `torch.export.export` would, much sooner.
 
     With `fold`, repeats call one body. What refold cannot trace goes to PyTorch's tracer with a
     warning, or raises `TraceError` without `fallback`. See docs/export.md.
     """
     logs.connect()
+
+    def theirs() -> Any:
+        program = stock.export(model, args, kwargs, dynamic_shapes)
+        return _fold(program) if fold else program
+
     return moved.or_else(
         lambda: _load("export").export(model, args, kwargs, dynamic_shapes, fold, fallback),
-        (lambda: stock.export(model, args, kwargs, dynamic_shapes, fold)) if fallback else None,
+        theirs if fallback else None,
         stock.EXPORTS,
         "export",
     )
@@ -175,10 +207,38 @@ def _load(module: str) -> Any:
     return importlib.import_module(f"refold._api.{module}")
 
 
+@overload
+def compile(model: "ExportedProgram", **arguments: "Unpack[_CompileArguments]") -> "Module": ...
+@overload
+def compile(model: _Callable, **arguments: "Unpack[_CompileArguments]") -> _Callable: ...  # type: ignore[overload-cannot-match, unused-ignore]
+@overload
 def compile(
+    model: None = None, **arguments: "Unpack[_CompileArguments]"
+) -> Callable[[_Callable], _Callable]: ...
+def compile(model: Any = None, **arguments: Any) -> Any:
+    """Compiles a module, a function or an `ExportedProgram` in about the time of one layer.
+
+    It takes the arguments of `torch.compile`, and without a model it is a decorator. What refold
+    cannot trace stays local, with a warning, or is a `TraceError` with `fullgraph`. `repeats_only`
+    leaves eager what does not repeat. See docs/compile.md.
+    """
+    known = list(_CompileArguments.__annotations__)
+    for name in arguments.keys() - known:
+        (nearest,) = difflib.get_close_matches(name, known, 1, 0)
+        raise TypeError(f"compile takes no argument {name!r}. The nearest is {nearest!r}")
+    if "inner" in arguments and "backend" in arguments:
+        raise UsageError("give either inner or backend, which mean the same")
+    if model is None:
+        return functools.partial(compile, **arguments)
+    if arguments.pop("disable", False):
+        return model
+    inner = arguments.pop("backend", None) or arguments.pop("inner", "inductor")
+    return _compile_with(model, "inductor" if inner == "refold" else inner, **arguments)
+
+
+def _compile_with(
     model: Any,
-    *,
-    inner: str | Callable[..., Any] = "inductor",
+    inner: str | Callable[..., Any],
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     dynamic: bool | None = None,
@@ -187,13 +247,6 @@ def compile(
     recompile_limit: int = 8,
     job_id: str | None = None,
 ) -> Any:
-    """Compiles a module, a function or an `ExportedProgram` in about the time of one layer.
-
-    Its Python runs once for each compile, and globals and the insides of other objects are read
-    then. What refold cannot trace goes to `torch.compile` with a warning, or is a `TraceError` with
-    `fullgraph`. `repeats_only` leaves eager what does not repeat. See docs/compile.md.
-    """
-
     def ours() -> Any:
         from refold._compile import function, module
 

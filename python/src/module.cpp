@@ -54,7 +54,7 @@ void bind_reports(nb::module_& module) {
       .value("compiled", tools::PartOrigin::compiled)
       .value("disk_cache", tools::PartOrigin::disk_cache)
       .value("earlier_graph", tools::PartOrigin::earlier_graph);
-  nb::class_<Report>(module, "Report")
+  nb::class_<Report>(module, "EngineReport")
       .def("text", [](const Report& report) { return to_text(report); })
       .def("json", [](const Report& report) { return to_json(report); })
       .def("html", [](const Report& report) { return to_html(report); })
@@ -121,6 +121,7 @@ void bind_logging(nb::module_& module) {
 NB_MODULE(_core, module) {
   // PyTorch keeps objects alive past the end of the interpreter, and with them some of ours.
   nanobind::set_leak_warnings(false);
+  module.attr("version") = REFOLD_VERSION;
   refold::python::bind_errors(module);
   refold::python::bind_reports(module);
   refold::python::bind_logging(module);

@@ -1,5 +1,8 @@
 """Each folder uses only the folders above it in the design, and only their public headers."""
 
+import ast
+import collections
+import graphlib
 import re
 import unittest
 from pathlib import Path
@@ -75,3 +78,52 @@ class Layering(unittest.TestCase):
         ]:
             with self.subTest(file=file, header=header):
                 self.assertIsNotNone(violation(Path(file), bracket, header))
+
+
+PACKAGE = ROOT / "python" / "refold"
+STAGES = ["_torch", "_report", "_state", "_trace", "_fx", "_emit", "_compile", "_api"]
+
+
+def imports_of(path):
+    """The package's own modules that it imports when it runs, even within a function."""
+    found, nodes = set(), [ast.parse(path.read_text())]
+    for node in nodes:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            continue
+        nodes += ast.iter_child_nodes(node)
+        if isinstance(node, ast.Import):
+            found.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                place = PACKAGE.parent / name.replace(".", "/")
+                is_module = place.is_dir() or any(place.parent.glob(f"{place.name}.py*"))
+                found.add(name if is_module else node.module)
+    return {name for name in found if name.partition(".")[0] == "refold"} - {"refold._core"}
+
+
+class PackageLayering(unittest.TestCase):
+    modules = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in PACKAGE.rglob("*.py")
+    }
+
+    def test_each_module_is_in_a_stage_and_imports_only_those_below(self):
+        for name, path in self.modules.items():
+            if name in ("refold", "refold.__main__"):
+                continue
+            with self.subTest(module=name):
+                allowed = STAGES[: STAGES.index(name.split(".")[1]) + 1]
+                used = {(*other.split("."), "")[1] for other in imports_of(path)}
+                self.assertLessEqual(used, set(allowed))
+
+    def test_there_is_no_circle_of_imports(self):
+        graph = {name: imports_of(path) for name, path in self.modules.items()}
+        self.assertIn("refold._state.walk", graph["refold._state.watch"])
+        graphlib.TopologicalSorter(graph).prepare()
+
+    def test_no_two_classes_share_a_name(self):
+        texts = [path.read_text() for path in (*self.modules.values(), PACKAGE / "_core.pyi")]
+        names = collections.Counter(re.findall(r"^class _?(\w+)", "".join(texts), re.MULTILINE))
+        self.assertEqual([name for name, count in names.items() if count > 1], [])

@@ -356,3 +356,18 @@ def test_tlparse_renders_the_trace(tmp_path):
     (reason,) = (tmp_path / "out").rglob("recompile_reasons*")
     assert "x, size(0): was 3, now 4" in reason.read_text()
     assert "Model" in (tmp_path / "out" / "index.html").read_text()
+
+
+def test_the_spellings_of_torch_compile():
+    inner = Counting()
+
+    @refold.compile(backend=inner, fullgraph=True)
+    def function(x):
+        return x + 1
+
+    assert_close(function(torch.ones(2)), torch.full((2,), 2.0))
+    assert len(inner.graphs) == 1
+    assert refold.compile(torch.sin, disable=True) is torch.sin
+    assert refold.__version__.startswith("0.")
+    with pytest.raises(TypeError, match="no argument 'full_graph'. The nearest is 'fullgraph'"):
+        refold.compile(torch.sin, full_graph=True)

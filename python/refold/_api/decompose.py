@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-import refold
+from refold._api import programs
 from refold._emit.inline import inline, is_call
 from refold._report import recording
 from refold._torch import collector, private
@@ -43,7 +43,7 @@ def _tidy(graph: fx.Graph) -> None:
 
 @collector.paused()
 def _lower_each_body_once(program: ExportedProgram, table: Any) -> ExportedProgram | None:
-    folded = program if _has_calls(program) else refold.fold(program, min_nodes=_MIN_NODES)
+    folded = program if _has_calls(program) else programs.fold(program, _MIN_NODES, (), False)
     if not _has_calls(folded):
         return None
     try:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.export import AdditionalInputs, ExportedProgram
 
-import refold
-from refold._api import small_sizes
+from refold._api import programs, small_sizes
 from refold._api.programs import logged
 from refold._api.pytorch_tracer import export_with_pytorch
 from refold._emit.exported import to_exported_program
@@ -81,7 +80,7 @@ def export(
         else:
             with recording.phase("tracing by PyTorch"):
                 exported = export_with_pytorch(model, args, kwargs, spec)
-            exported = refold.fold(exported) if fold else exported
+            exported = programs.fold(exported, _MIN_NODES, (), False) if fold else exported
         if not fold:
             recording.note_module(exported.graph_module, is_folded=False)
     if isinstance(dynamic_shapes, AdditionalInputs):
@@ -105,4 +104,4 @@ def analyze(
             trace.program.fold(type(model).__name__, min_nodes, lift_numbers, trace.seconds)[1]
         )
     exported = export_with_pytorch(model, args, kwargs, spec)
-    return refold.analyze(exported, min_nodes=min_nodes, pure=pure, lift_numbers=lift_numbers)
+    return programs.analyze(exported, min_nodes, pure, lift_numbers)

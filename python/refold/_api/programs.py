@@ -55,7 +55,7 @@ def analyze(program: Any, min_nodes: int, pure: Collection[str], lift_numbers: b
     return logged(described.fold(name, _core.Target.exported(), min_nodes, lift_numbers))
 
 
-def logged(report: _core.Report) -> Report:
+def logged(report: _core.EngineReport) -> Report:
     _core.log(report.summary_line())
     return Report(report)
 

@@ -5,15 +5,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import refold
+from refold._core import Error
+from refold._report.report import Report
 
 EXPORTS = "torch.export.export is used, which is slower"
 COMPILES = "torch.compile is used, which is slower to compile"
 
 
-def export(
-    model: Any, args: tuple, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, folds: bool
-) -> Any:
+def export(model: Any, args: tuple, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Any:
     import torch
 
     from refold._torch import private
@@ -24,7 +23,7 @@ def export(
         program = export_with_pytorch(model, args, dict(kwargs or {}), dynamic_shapes)
     except private.Missing:
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
-    return refold.fold(program) if folds else program
+    return program
 
 
 def compile(model: Any, **options: Any) -> Any:
@@ -34,11 +33,11 @@ def compile(model: Any, **options: Any) -> Any:
     return torch.compile(model.module() if is_exported else model, **options)
 
 
-def through_file(program: Any, analyze: Callable[[Path], "refold.Report"]) -> "refold.Report":
+def through_file(program: Any, analyze: Callable[[Path], Report]) -> Report:
     import torch
 
     if not isinstance(program, torch.export.ExportedProgram):
-        raise refold.Error("with this PyTorch, refold can analyse only an ExportedProgram")
+        raise Error("with this PyTorch, refold can analyse only an ExportedProgram")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "program.pt2")
         torch.export.save(program, path)

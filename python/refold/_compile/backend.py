@@ -57,6 +57,9 @@ def _trains(module: fx.GraphModule) -> bool:
     )
 
 
+MIN_NODES = 16
+
+
 class Backend:
     def __init__(
         self, inner: str | Callable[..., Any], min_nodes: int, pure: Collection[str], split: bool
@@ -134,6 +137,4 @@ class Backend:
 
 def default_backend(module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
     """What `torch.compile(backend="refold")` calls."""
-    from refold import backend
-
-    return backend()(module, inputs, **options)
+    return Backend("inductor", MIN_NODES, (), split=True)(module, inputs, **options)

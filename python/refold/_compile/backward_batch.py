@@ -31,11 +31,11 @@ class _Siblings:
         return compiled
 
 
-class _Thread(threading.local):
+class _BackwardState(threading.local):
     siblings: _Siblings | None = None
 
 
-_thread = _Thread()
+_thread = _BackwardState()
 
 
 @functools.cache

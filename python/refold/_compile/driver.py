@@ -41,7 +41,7 @@ class _Driver:
         self._input_storages = {*map(source.storage, self._root.inputs)} - {None}
         self._sizes: dict[sympy.Symbol, fx.Node] = {}
         self._local: dict[Hashable, list[Function]] = {}
-        self._parts: dict[int, recording.Part] = {}
+        self._parts: dict[int, recording.TimedPart] = {}
         self._compiled = 0
 
     def _find_moving_operands(self) -> dict[int, list[int]]:
@@ -137,7 +137,7 @@ class _Driver:
             function = self._compile(callee, operands, integers, inner)
             variants.append(function)
         if id(function) not in self._parts:
-            self._parts[id(function)] = recording.add_part(recording.Part(name))
+            self._parts[id(function)] = recording.add_part(recording.TimedPart(name))
         if not function.takes(integers):
             raise Unsupported(
                 f"a function's guards do not hold for its own call: {function.guards}"
@@ -147,7 +147,7 @@ class _Driver:
     def _compile(
         self, callee: Callee, operands: Operands, integers: list[Any], inner: Inner
     ) -> Function:
-        part = recording.add_part(recording.Part(callee.planned.name))
+        part = recording.add_part(recording.TimedPart(callee.planned.name))
 
         def timed(module: fx.GraphModule, inputs: list[Any]) -> Any:
             with recording.compiling(part, module):

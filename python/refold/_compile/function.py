@@ -17,7 +17,7 @@ from torch import nn
 from refold import _core
 from refold._compile import obstacles
 from refold._compile.advice import advice_for
-from refold._compile.backend import Backend
+from refold._compile.backend import MIN_NODES, Backend
 from refold._compile.call import Call, why_intercepted
 from refold._compile.capture import Captured, capture
 from refold._compile.entry import Entry, picker
@@ -29,7 +29,7 @@ from refold._compile.progress import Progress
 from refold._report import logs, recording
 from refold._state import diversions
 from refold._state.events import HAS_MONITORING, NoEvents
-from refold._state.layouts import Use
+from refold._state.layouts import Usage
 from refold._torch import private
 from refold._torch.versions import warn_if_untested
 from refold._trace import patches, stacks
@@ -40,7 +40,6 @@ from refold._trace.strict import Restart, RunsOnceEagerly
 _MOST_TRACES_WITHOUT_A_COMPILE = 32
 _MOST_FAVOURITES = 4096
 _MOST_RESTARTS = 8
-_BACKEND_MIN_NODES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +140,7 @@ class _Family:
 
     def with_dynamo(self, function: Callable[..., Any]) -> Callable[..., Any]:
         options = self.options
-        backend = Backend(options.inner, _BACKEND_MIN_NODES, (), split=True)
+        backend = Backend(options.inner, MIN_NODES, (), split=True)
         return torch.compile(
             function, backend=backend, dynamic=options.dynamic, **options.for_inner()
         )
@@ -191,7 +190,7 @@ class Compiled:
         if torch.compiler.is_compiling():
             if not torch.compiler.is_dynamo_compiling() and (session := patches.thread.session):
                 with session.watch.paused():
-                    session.walk.footprint.add_root(self._name, self._target, Use.ANY)
+                    session.walk.footprint.add_root(self._name, self._target, Usage.ANY)
             return self._target(*args, **kwargs)
         return self.run(self._target, args, kwargs)
 

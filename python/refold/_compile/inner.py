@@ -36,7 +36,7 @@ class Inner:
         return self._inductor(module, inputs, config_patches=patches)
 
     def compile_whole(self, module: fx.GraphModule, inputs: list[Any], **patches: Any) -> Any:
-        part = recording.add_part(recording.Part("the whole graph"))
+        part = recording.add_part(recording.TimedPart("the whole graph"))
         with recording.compiling(part, module), self.building_together():
             return self(module, inputs, **patches)
 

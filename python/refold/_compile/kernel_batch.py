@@ -111,11 +111,11 @@ class _Batch:
         return self.groups[self._command].add(kernel)
 
 
-class _Thread(threading.local):
+class _BatchState(threading.local):
     batch: _Batch | None = None
 
 
-_thread = _Thread()
+_thread = _BatchState()
 
 
 @functools.cache

@@ -28,7 +28,7 @@ Runner = Callable[[Any, tuple, dict[str, Any]], Any]
 Otherwise = Callable[[str, Any, tuple, dict[str, Any]], Any]
 
 
-class Compiler(Protocol):
+class ChildCompiler(Protocol):
     def for_child(self, module: nn.Module, name: str, otherwise: Otherwise) -> Runner: ...
     def with_dynamo(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
 
@@ -48,7 +48,7 @@ class _Count(torch.overrides.TorchFunctionMode):
         return result
 
 
-class _Thread(threading.local):
+class _RoutingState(threading.local):
     # Whose Python is running for real, so that the modules that it calls are routed.
     router: "Obstacles | None" = None
     count: _Count | None = None
@@ -56,7 +56,7 @@ class _Thread(threading.local):
     is_in_dynamo = False
 
 
-thread = _Thread()
+thread = _RoutingState()
 
 
 @contextlib.contextmanager
@@ -112,7 +112,7 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def with_dynamo(name: str, compiler: Compiler) -> Runner:
+def with_dynamo(name: str, compiler: ChildCompiler) -> Runner:
     # Dynamo keeps its entries on a code object, up to a limit.
     own = types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__)
     compiled = compiler.with_dynamo(own)
@@ -136,7 +136,7 @@ def with_dynamo(name: str, compiler: Compiler) -> Runner:
 class _Site:
     """The modules of one class whose paths differ only in their numbers, or the root."""
 
-    def __init__(self, router: "Obstacles", compiler: Compiler, name: str) -> None:
+    def __init__(self, router: "Obstacles", compiler: ChildCompiler, name: str) -> None:
         self._router, self._compiler, self.name = router, compiler, name
         self._calls_modules: bool | None = None
 
@@ -178,7 +178,7 @@ class _Site:
 class Obstacles:
     """Those beneath one compiled function."""
 
-    def __init__(self, name: str, compiler: Compiler) -> None:
+    def __init__(self, name: str, compiler: ChildCompiler) -> None:
         self._name, self._compiler = name, compiler
         self._root = _Site(self, compiler, name)
         self._sites: dict[tuple[type, str], _Site] = {}

@@ -66,7 +66,7 @@ class DescribedProgram:
 
     def fold(
         self, name: str, target: _core.Target, min_nodes: int, lifts_numbers: bool
-    ) -> _core.Report:
+    ) -> _core.EngineReport:
         """Sets `folding`."""
         target.obstacle = target.obstacle or self.behaviours.obstacle
         self.folding, report = self.program.fold(name, target, min_nodes, lifts_numbers)

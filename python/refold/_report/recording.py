@@ -19,7 +19,7 @@ from refold._report.report import Report, Reports
 
 
 @dataclass
-class Part:
+class TimedPart:
     """What is compiled as one function. `runs` are the positions of its calls in the graph."""
 
     name: str
@@ -30,23 +30,23 @@ class Part:
 
 
 @dataclass
-class _Graph:
+class _Handled:
     name: str
-    report: _core.Report | None = None
+    report: _core.EngineReport | None = None
     # The FX graph as it came, if it goes to a compiler or is not planned.
     module: Any = None
     is_folded: bool = True
     phases: dict[str, float] = field(default_factory=dict)
-    parts: list[Part] = field(default_factory=list)
+    parts: list[TimedPart] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
     recompiles: list[str] = field(default_factory=list)
 
 
-class _Thread(threading.local):
-    graph: _Graph | None = None
+class _RecordingState(threading.local):
+    graph: _Handled | None = None
 
 
-_thread = _Thread()
+_thread = _RecordingState()
 # Of the process, since PyTorch may compile on another thread than the caller's.
 _open: dict[int, Reports] = {}
 
@@ -81,7 +81,7 @@ def _save(reports: Reports, folder: str) -> None:
 
 
 @contextlib.contextmanager
-def _handling(current: _Graph | None) -> Iterator[None]:
+def _handling(current: _Handled | None) -> Iterator[None]:
     outer, _thread.graph = _thread.graph, current
     try:
         yield
@@ -97,7 +97,7 @@ def graph(name: str) -> Iterator[None]:
         return
     if folder := os.environ.get("REFOLD_REPORT"):
         _record_until_exit(folder)
-    with _handling(current := _Graph(name)):
+    with _handling(current := _Handled(name)):
         yield
     if current.is_folded or _open or _core.is_logging():
         _finish(current)
@@ -108,7 +108,7 @@ def _calls(module: Any) -> list[Any]:
     return [node for it in graphs for node in it.nodes if node.op.startswith("call_")]
 
 
-def _finish(current: _Graph) -> None:
+def _finish(current: _Handled) -> None:
     from refold._report.naming import module_of
 
     calls = [] if current.module is None else _calls(current.module)
@@ -158,14 +158,14 @@ def note_phase(name: str, seconds: float) -> None:
         _thread.graph.phases[name] = _thread.graph.phases.get(name, 0.0) + seconds
 
 
-def add_part(part: Part) -> Part:
+def add_part(part: TimedPart) -> TimedPart:
     if _thread.graph is not None:
         _thread.graph.parts.append(part)
     return part
 
 
 @contextlib.contextmanager
-def compiling(part: Part, module: Any) -> Iterator[None]:
+def compiling(part: TimedPart, module: Any) -> Iterator[None]:
     """Around the compiler's work on `module`. What it asks of refold is about other graphs."""
     from refold._torch import private
 
@@ -188,7 +188,7 @@ def note_module(module: Any, *, is_folded: bool = True) -> None:
         _thread.graph.module, _thread.graph.is_folded = module, is_folded
 
 
-def note_plan(report: _core.Report | None) -> None:
+def note_plan(report: _core.EngineReport | None) -> None:
     """None takes back a plan that could not be applied."""
     if _thread.graph is not None:
         _thread.graph.report = report

@@ -83,7 +83,7 @@ def _record(kind: Any, entry: dict[str, Any]) -> Any:
 class Report:
     """What is shared, what is not, and why. It prints as the command's report does."""
 
-    def __init__(self, native: _core.Report) -> None:
+    def __init__(self, native: _core.EngineReport) -> None:
         self._native = native
         data = self.to_dict()
         self.name: str = data["name"]
@@ -126,5 +126,5 @@ class Reports(list[Report]):
     def _repr_html_(self) -> str:
         return _in_frame(_core.reports_html(self._natives()))
 
-    def _natives(self) -> list[_core.Report]:
+    def _natives(self) -> list[_core.EngineReport]:
         return [report._native for report in self]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from refold._state.layouts import MISSING, Use, attributes_of
+from refold._state.layouts import MISSING, Usage, attributes_of
 from refold._torch import private
 
 _IGNORED = frozenset(dis.opmap[it] for it in ("CACHE", "EXTENDED_ARG", "NOP") if it in dis.opmap)
@@ -51,7 +51,7 @@ def instructions(data: bytes, offset: int) -> Iterator[Instruction]:
             argument = 0
 
 
-def use_of_result(code: CodeType, following: Iterator[Instruction]) -> Use:
+def use_of_result(code: CodeType, following: Iterator[Instruction]) -> Usage:
     """What the instructions after a load do with its value."""
 
     def appends(it: Instruction | None) -> bool:
@@ -60,13 +60,13 @@ def use_of_result(code: CodeType, following: Iterator[Instruction]) -> Use:
 
     first = next(following, None)
     if first is None:
-        return Use.ANY
+        return Usage.ANY
     if first.operation in (*ATTRIBUTE_LOADS, "STORE_ATTR"):
-        return Use.APPEND if appends(first) else Use.ATTRIBUTES
+        return Usage.APPEND if appends(first) else Usage.ATTRIBUTES
     is_key = first.operation in ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF")
     if is_key and next(following).operation == "BINARY_SUBSCR" and appends(next(following)):
-        return Use.APPEND_TO_ITEMS
-    return Use.ANY
+        return Usage.APPEND_TO_ITEMS
+    return Usage.ANY
 
 
 def writes_in_place(it: Instruction) -> bool:
@@ -142,6 +142,23 @@ def _stacks(code: CodeType) -> dict[int, list[Way]]:
 def way_to_operand(code: CodeType, offset: int, depth: int) -> Way:
     stack = _stacks(code)[offset]
     return stack[-depth] if depth <= len(stack) else None
+
+
+def way_just_before(code: CodeType, data: bytes, offset: int) -> Way:
+    """For `a.b.c` alone, and at a glance. It takes no account of jumps, so it is only a guess."""
+    names: list[str] = []
+    for at in range(offset - 2, -1, -2):
+        if data[at] in _IGNORED:
+            continue
+        it = next(instructions(data, at))
+        if it.operation.endswith("LOAD_FAST_LOAD_FAST"):
+            it = it._replace(operation="LOAD_FAST", argument=it.argument & 15)
+        if it.operation in ("LOAD_FAST", "LOAD_DEREF") and sys.version_info >= (3, 11):
+            return it.variable_in(code), *reversed(names)
+        if it.operation != "LOAD_ATTR":
+            break
+        names.append(it.name_in(code))
+    return None
 
 
 def _attribute(owner: Any, name: str) -> Any:

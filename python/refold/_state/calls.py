@@ -14,7 +14,7 @@ from typing import Any
 
 from refold._state import bytecode, diversions, natives
 from refold._state.code_levels import Level
-from refold._state.layouts import LOCKS, Use
+from refold._state.layouts import LOCKS, Usage
 from refold._state.natives import Kind
 from refold._state.watch import Watch
 
@@ -48,14 +48,19 @@ class Calls:
     @contextlib.contextmanager
     def following_names(self) -> Iterator[None]:
         """The name is the second argument, which no event shows."""
-        uses = {"getattr": Use.ANY, "hasattr": Use.ANY, "delattr": Use.ANY, "setattr": Use.WRITE}
+        uses = {
+            "getattr": Usage.ANY,
+            "hasattr": Usage.ANY,
+            "delattr": Usage.ANY,
+            "setattr": Usage.WRITE,
+        }
         with contextlib.ExitStack() as stack:
             for name, use in uses.items():
                 handler = functools.partial(self._use_name, use)
                 stack.enter_context(diversions.hooked(builtins, name, handler))
             yield
 
-    def _use_name(self, use: Use, owner: Any = None, name: Any = None, *_rest: object) -> Any:
+    def _use_name(self, use: Usage, owner: Any = None, name: Any = None, *_rest: object) -> Any:
         if type(name) is str and (name == "__dict__" or self._footprint.use_of(name) < use):
             with self._watch.paused():
                 self._walk.locate(sys._getframe(1))
@@ -63,7 +68,7 @@ class Calls:
                     self._footprint.open_attributes(owner)
                 else:
                     self._footprint.use_name(name, use)
-        if use is Use.WRITE and type(name) is str:
+        if use is Usage.WRITE and type(name) is str:
             self._watch.require_open(owner, name)
         return NotImplemented
 
@@ -99,7 +104,7 @@ class Calls:
             return subject, None
         if kind is Kind.OPENS:
             if name == "__getattribute__" and subject is not first:
-                self._footprint.use_name(first, Use.ANY)
+                self._footprint.use_name(first, Usage.ANY)
             else:
                 self._footprint.open_attributes(subject)
         elif kind is Kind.LOCK:
@@ -115,7 +120,7 @@ class Calls:
         names = (first, *frame.f_locals.values(), *bytecode.strings_in(frame.f_code.co_consts))
         for name in names if frame.f_code.co_name != "__setattr__" else ():
             if type(name) is str:
-                self._footprint.use_name(name, Use.WRITE)
+                self._footprint.use_name(name, Usage.WRITE)
 
     def _note_lock(self, lock: Any, method: str) -> None:
         if method == "locked":
@@ -149,7 +154,7 @@ class Calls:
         if type(text) is str and "." in text:
             self._walk.locate(frame)
             for name in _NAME.findall(text):
-                self._footprint.use_name(name, Use.ANY)
+                self._footprint.use_name(name, Usage.ANY)
 
     def _open(self, frame: FrameType, _function: object, first: Any) -> None:
         self._walk.locate(frame)
@@ -157,7 +162,7 @@ class Calls:
 
     def _open_globals(self, frame: FrameType, *_call: object) -> None:
         self._walk.locate(frame)
-        self._footprint.use_global(frame.f_globals, "__name__", Use.ANY)
+        self._footprint.use_global(frame.f_globals, "__name__", Usage.ANY)
         self._footprint.open_attributes(frame.f_globals)
 
     def _pin(self, _frame: object, _function: object, first: Any) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from refold._state import bytecode, code_levels, diversions, layouts
-from refold._state.layouts import Match, Use
+from refold._state.layouts import Match, Usage
 from refold._state.queries import Queries
 from refold._state.watch import Watch
 
@@ -76,7 +76,7 @@ def _warn(file: str, line: int, names: dict[str, Any], message: Any, category: t
     )
 
 
-class Effects:
+class Output:
     def __init__(self, watch: Watch, queries: Queries, frozen: Callable[[Any], Any]) -> None:
         """`frozen` gives a tensor or a stand-in as it is now, and None for anything else."""
         self._watch, self._walk, self._queries, self._frozen = watch, watch.walk, queries, frozen
@@ -191,5 +191,5 @@ class Effects:
             logger = original(*args, **kwargs)
         if logger is not None:
             with self._watch.paused():
-                self._walk.footprint.add_root(f"the logger {logger.name}", logger, Use.ANY)
+                self._walk.footprint.add_root(f"the logger {logger.name}", logger, Usage.ANY)
         return logger

@@ -25,11 +25,11 @@ from refold import _core
 from refold._state.code_levels import Level, level_of_class, level_of_code
 
 
-class _Missing:
+class _Absent:
     """What an empty place holds."""
 
 
-MISSING: Any = _Missing()
+MISSING: Any = _Absent()
 LONGEST_BUFFER = 1 << 26
 
 # Puts a value, or `MISSING`, at a key of a container.
@@ -51,7 +51,7 @@ class Contents(enum.IntEnum):
     SET = 4
 
 
-class Use(enum.IntEnum):
+class Usage(enum.IntEnum):
     NONE = 0
     WRITE = 1
     QUALIFIER = 2

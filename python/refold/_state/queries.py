@@ -10,7 +10,7 @@ from typing import Any
 
 from refold._state import code_levels, diversions
 from refold._state.code_levels import Level
-from refold._state.layouts import Use
+from refold._state.layouts import Usage
 from refold._state.watch import Watch
 
 # A message never shows what lies on a path that starts so.
@@ -63,7 +63,7 @@ class Queries:
             args, kwargs = self._as_key((args, kwargs))
         except LookupError:
             with self._watch.paused():
-                self._footprint.add_root(memo.__name__, memo.__wrapped__, Use.ANY)
+                self._footprint.add_root(memo.__name__, memo.__wrapped__, Usage.ANY)
             return memo.__wrapped__(*args, **kwargs)
         for argument in (*args, *kwargs.values()):
             self._footprint.pin(argument)

@@ -11,7 +11,7 @@ from torch import nn
 
 from refold import _core
 from refold._state import code_levels, layouts, writes
-from refold._state.layouts import MISSING, Contents, Field, Layout, Match, Use
+from refold._state.layouts import MISSING, Contents, Field, Layout, Match, Usage
 from refold._state.shields import Shield, Shields
 
 # A decoder of 80 layers has some 40,000.
@@ -51,7 +51,7 @@ class Walk:
         self._source_numbers: dict[str, int] = {"": 0}
         self._restorers: list[Callable[[], None]] = []
         for name in _ALWAYS_USED:
-            self.footprint.use_name(name, Use.ANY)
+            self.footprint.use_name(name, Usage.ANY)
 
     def close(self) -> None:
         self.footprint.close()

@@ -25,7 +25,7 @@ from refold._state import bytecode, code_levels, layouts
 from refold._state.bytecode import Instruction
 from refold._state.code_levels import Level
 from refold._state.events import Events, NoEvents
-from refold._state.layouts import Use
+from refold._state.layouts import Usage
 from refold._state.walk import Walk
 from refold._state.writes import Write
 from refold._torch import private
@@ -153,7 +153,7 @@ class Watch:
         def reach(module: Any) -> None:
             self._reach_imports()
             if isinstance(module, ModuleType):
-                self._footprint.add_root(module.__name__, module, Use.ANY)
+                self._footprint.add_root(module.__name__, module, Usage.ANY)
 
         self.run_outside(frame, reach)
 
@@ -173,7 +173,7 @@ class Watch:
     def _reach_imports(self) -> None:
         for name in [name for name in self._imports if name in sys.modules]:
             self._imports.remove(name)
-            self._footprint.add_root(name, sys.modules[name], Use.ANY)
+            self._footprint.add_root(name, sys.modules[name], Usage.ANY)
 
     # What the watcher calls.
 
@@ -193,16 +193,16 @@ class Watch:
         self.walk.locate(frame)
         if not is_first:
             for name in code.co_names:
-                footprint.use_global(frame.f_globals, name, Use.ANY)
+                footprint.use_global(frame.f_globals, name, Usage.ANY)
             return
-        footprint.use_name(id(code), Use.ANY)
+        footprint.use_name(id(code), Usage.ANY)
         is_known = id(code) in self._nested or id(code) in self.walk.functions
         is_known = is_known or bool(code_levels.standard_module_of(code))
         if not is_known and code.co_freevars not in ((), ("__class__",)):
             # Code that is not watched has called it, as PyTorch calls what is registered with it.
             for function in gc.get_referrers(code):
                 if type(function) is FunctionType:
-                    footprint.add_root(code.co_name, function, Use.ANY)
+                    footprint.add_root(code.co_name, function, Usage.ANY)
 
     def first_run(self, frame: FrameType, offset: int) -> Finder | None:
         """Returns what finds the objects that the instruction writes, if it writes any."""
@@ -229,9 +229,13 @@ class Watch:
         code = frame.f_code
         name = it.name_in(code)
         if name != "__dict__" or code in _ACCESSORS:
-            return self._footprint.use_name(name, bytecode.use_of_result(code, following))
+            self._footprint.use_name(name, bytecode.use_of_result(code, following))
+            way = bytecode.way_just_before(code, self._code_bytes[id(code)], it.offset)
+            for owner in bytecode.candidates(frame, way) or ():
+                self._footprint.note_reader(name, owner)
+            return None
         way = bytecode.way_to_operand(code, it.offset, 1)
-        self._use_strings(code, Use.ANY)
+        self._use_strings(code, Usage.ANY)
 
         def open_operand(frame: FrameType) -> list[Any]:
             self.walk.locate(frame)
@@ -246,7 +250,7 @@ class Watch:
 
     def _store_attribute(self, frame: FrameType, it: Instruction, _following: Following) -> Finder:
         name = it.name_in(frame.f_code)
-        self._footprint.use_name(name, Use.WRITE if it.operation == "STORE_ATTR" else Use.ANY)
+        self._footprint.use_name(name, Usage.WRITE if it.operation == "STORE_ATTR" else Usage.ANY)
         find = self._finder(frame, it, 1)
 
         def find_open(frame: FrameType) -> list[Any] | None:
@@ -268,23 +272,23 @@ class Watch:
         code, names = frame.f_code, frame.f_globals
         name = it.name_in(code)
         if name not in names:
-            self._footprint.use_global(names, name, Use.ANY)
+            self._footprint.use_global(names, name, Usage.ANY)
             names = vars(builtins)
         while True:
             value, after = names.get(name), next(following)
             inner = after.name_in(code) if after.operation in bytecode.ATTRIBUTE_LOADS else None
             if type(value) is not ModuleType or inner not in vars(value):
                 break
-            self._footprint.use_global(names, name, Use.QUALIFIER)
+            self._footprint.use_global(names, name, Usage.QUALIFIER)
             names, name = vars(value), str(inner)
         use = bytecode.use_of_result(code, itertools.chain([after], following))
         self._footprint.use_global(names, name, use)
         if value is sys.modules:
-            self._use_strings(code, Use.ANY)
-            self._footprint.use_name(frame.f_globals.get("__name__", ""), Use.ANY)
+            self._use_strings(code, Usage.ANY)
+            self._footprint.use_name(frame.f_globals.get("__name__", ""), Usage.ANY)
 
     def _store_global(self, frame: FrameType, it: Instruction, _following: Following) -> Finder:
-        use = Use.WRITE if it.operation.startswith("STORE") else Use.ANY
+        use = Usage.WRITE if it.operation.startswith("STORE") else Usage.ANY
         self._footprint.use_global(frame.f_globals, it.name_in(frame.f_code), use)
 
         def find(frame: FrameType) -> list[Any]:
@@ -303,7 +307,7 @@ class Watch:
         variable = it.variable_in(frame.f_code)
         if variable not in frame.f_code.co_freevars:
             return None
-        use = Use.WRITE if it.operation == "STORE_DEREF" else Use.ANY
+        use = Usage.WRITE if it.operation == "STORE_DEREF" else Usage.ANY
         self._footprint.use_name(layouts.cell_name(variable), use)
 
         def find(frame: FrameType) -> list[Any]:
@@ -322,12 +326,12 @@ class Watch:
         self._reach_imports()
 
     def _match_class(self, frame: FrameType, *_instruction: object) -> None:
-        self._use_strings(frame.f_code, Use.ANY)
-        self._footprint.use_name("__match_args__", Use.ANY)
+        self._use_strings(frame.f_code, Usage.ANY)
+        self._footprint.use_name("__match_args__", Usage.ANY)
         for name in bytecode.strings_in(tuple(self._footprint.found_under("__match_args__"))):
-            self._footprint.use_name(name, Use.ANY)
+            self._footprint.use_name(name, Usage.ANY)
 
-    def _use_strings(self, code: CodeType, use: Use) -> None:
+    def _use_strings(self, code: CodeType, use: Usage) -> None:
         for name in bytecode.strings_in(code.co_consts):
             self._footprint.use_name(name, use)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from refold._state.layouts import Use
+from refold._state.layouts import Usage
 from refold._torch import private
 from refold._trace import tensors
 
@@ -37,7 +37,7 @@ class _Context(torch.autograd.function.FunctionCtx):
         return self.to_save
 
 
-class _Handle:
+class _HookHandle:
     def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
         self.remove = lambda: refuse("the removal of a gradient hook")
 
@@ -101,9 +101,9 @@ class CustomGradients:
         if session.batching.levels:
             session.cannot_follow("a custom autograd.Function under vmap")
         with session.watch.paused():
-            session.walk.footprint.add_root(kind.__name__, kind, Use.ANY)
+            session.walk.footprint.add_root(kind.__name__, kind, Usage.ANY)
             for name in ("forward", "setup_context", "backward", "vjp"):
-                session.walk.footprint.use_name(name, Use.ANY)
+                session.walk.footprint.use_name(name, Usage.ANY)
         context = _Context()
         context.needs_input_grad = needs
         self.confined[id(context)] = context, "the context of a custom autograd.Function"
@@ -165,7 +165,7 @@ class CustomGradients:
         with self._session.following_functions():
             (attached,) = self._attach([tensor], [tensor], backward)
         self._session.become(tensor, attached)
-        handle = _Handle(self._session.cannot_follow)
+        handle = _HookHandle(self._session.cannot_follow)
         self.confined[id(handle)] = handle, "the handle of a gradient hook"
         return handle
 

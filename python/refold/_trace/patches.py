@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from refold._trace.session import Session
 
 
-class _Thread(threading.local):
+class _TracingState(threading.local):
     session: "Session | None" = None
 
 
-thread = _Thread()
+thread = _TracingState()
 
 
 def _answer(session: "Session", original: Callable[[], bool]) -> bool:

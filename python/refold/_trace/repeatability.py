@@ -15,7 +15,7 @@ from torch import nn
 
 from refold import _core
 from refold._state import diversions
-from refold._state.layouts import Use
+from refold._state.layouts import Usage
 from refold._state.natives import Kind
 from refold._state.writes import Write
 from refold._torch import private
@@ -28,7 +28,7 @@ _SOURCES = {Kind.DRAW: "the state of Python's or NumPy's random generator", Kind
 _EXTREMES = (0.0, math.nextafter(1, 0))
 
 
-class _Numbering:
+class _ValueNumbers:
     """Equal numbers mean equal values, given equal inputs and weights at the start of each call."""
 
     def __init__(self, program: _core.TracedProgram) -> None:
@@ -81,7 +81,7 @@ def _second_call_differs(
     for position, storage in program.written():
         writes.setdefault(position, []).append(storage)
     given = {added.name: added for added in session.inputs.all}
-    numbering = _Numbering(program)
+    numbering = _ValueNumbers(program)
     for value in inputs:
         added = given[value.name]
         key: Any = twins.get(value.name, value.name)
@@ -173,7 +173,9 @@ class _TwoCalls:
             if grows and id(write.target) in self._measured:
                 raise state_error(name, line, "is added in each call")
             if type(new) in (int, float) and name in before and repr(before[name]) != repr(new):
-                is_read = type(key) is str and self._session.walk.footprint.use_of(key) > Use.WRITE
+                is_read = (
+                    type(key) is str and self._session.walk.footprint.use_of(key) > Usage.WRITE
+                )
                 if is_read and type(old.value) not in (int, float):
                     raise state_error(name, line, "is changed in each call")
                 moving[name] = line

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from refold import _core
 from refold._state import code_levels
 from refold._state.diversions import diverted, hooked
-from refold._state.effects import Effects
+from refold._state.effects import Output
 from refold._state.natives import Kind
 from refold._state.queries import Queries
 from refold._torch import private
@@ -79,7 +79,7 @@ class StrictSession(Session):
         self._checkpoints = Checkpoints(self)
         self._attention = tuple(private.attention_kernels())
         self._queries = Queries(self.watch, lambda key: varying.replaced(key, self._as_key))
-        self.effects = Effects(self.watch, self._queries, self._frozen)
+        self.effects = Output(self.watch, self._queries, self._frozen)
         # Each real tensor whose `data` has been assigned.
         self.given_data: dict[int, Tensor] = {}
         self.is_in_arguments = False

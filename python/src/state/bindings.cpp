@@ -45,6 +45,7 @@ void bind_state(nanobind::module_& module) {
                             int use) { self.use_global(names, name, static_cast<Use>(use)); })
       .def("open_attributes", &Footprint::open_attributes, any())
       .def("open_every_instance", [](Footprint& self) { self.open_attributes({}); })
+      .def("note_reader", &Footprint::note_reader, any(), any())
       .def("pin", &Footprint::pin, any())
       .def("set_source", &Footprint::set_source)
       .def("find", &Footprint::find, any())

@@ -377,6 +377,18 @@ void Footprint::use_name(nb::handle name, Use use) {
   drain();
 }
 
+void Footprint::note_reader(nb::handle name, nb::handle owner) {
+  for (const auto& [record, at] : name_for(name).places) {
+    const Node& holder = nodes_[records_[record].owner];
+    const nb::object& object =
+        holder.owner == no_node ? holder.object : nodes_[holder.owner].object;
+    Item& item = records_[record].items[at];
+    if (!object.type().is(owner.type()) || std::exchange(item.is_reader_sure, true)) continue;
+    item.reader = source_;
+    if (item.node != no_node) nodes_[item.node].reader = source_;
+  }
+}
+
 void Footprint::use_global(nb::handle names, nb::handle name, Use use) {
   NodeId id = find(names);
   if (id == no_node || !nodes_[id].is_attributes) {

@@ -31,6 +31,8 @@ class Footprint {
   /// Each call asks `ask()` again, and its answer must match `answer`.
   void add_query(nb::handle label, nb::handle ask, nb::handle answer);
   void use_name(nb::handle name, Use use);
+  /// The present source reads that name of this object, and so likely of others of its class.
+  void note_reader(nb::handle name, nb::handle owner);
   /// Follows one name of globals, or of a module's attributes.
   void use_global(nb::handle names, nb::handle name, Use use);
   /// Follows all the attributes of an object, or of every instance if it is null.
@@ -82,6 +84,8 @@ class Footprint {
     NodeId key_node = no_node, node = no_node;
     Use use = Use::none;
     uint32_t reader = 0;
+    /// Otherwise `reader` is only the first to have read the name, of whatever object.
+    bool is_reader_sure = false;
 
     nb::handle shown() const { return stand_in.is_valid() ? stand_in : value; }
   };
