@@ -211,7 +211,9 @@ def picture(value, seen):
         return "again", seen[id(value)][0]
     seen[id(value)] = len(seen), value
     if isinstance(value, torch.Tensor):
-        return value.detach().clone(), picture(dict(vars(value)), seen)
+        # AOTAutograd marks the sizes of its results that are dynamic.
+        own = {name: it for name, it in vars(value).items() if not name.startswith("_dynamo")}
+        return value.detach().clone(), picture(own, seen)
     if isinstance(value, dict):
         return [(key, picture(item, seen)) for key, item in value.items()]
     if isinstance(value, list | collections.deque):

@@ -1,7 +1,7 @@
 """Generated programs with state give eager's results and leave eager's heap."""
 
 import pytest
-from stateful_programs import check
+from stateful_programs import check, source_of
 
 from refold._state import layouts, watch
 
@@ -27,7 +27,10 @@ def without_slots(monkeypatch):
     monkeypatch.setattr(layouts, "slots_of", unread)
 
 
-@pytest.mark.parametrize("take_out", [without_cells, without_slots])
-def test_a_kind_of_guard_that_is_taken_out_is_missed(take_out, monkeypatch):
+@pytest.mark.parametrize(
+    ("take_out", "word"), [(without_cells, "get_held"), (without_slots, "slots")]
+)
+def test_a_kind_of_guard_that_is_taken_out_is_missed(take_out, word, monkeypatch):
+    seeds = [seed for seed in range(2000) if any(word in line for line in source_of(seed))]
     take_out(monkeypatch)
-    assert any(map(check, range(100)))
+    assert any(map(check, seeds))
