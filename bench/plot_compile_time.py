@@ -10,6 +10,7 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 LAYERS = (8, 32, 80)
 COLOURS = {
     "`torch.compile`": "#777777",
+    "The backend": "#c77700",
     "`compile()` on each layer": "#009e73",
     "`refold.compile`": "#0060c0",
 }
@@ -25,7 +26,7 @@ def main() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "refold", "font.size": 11})
     figure, axes = plt.subplots(figsize=(7, 3.4), layout="constrained")
     for method, colour in COLOURS.items():
-        label = method.replace("`", "")
+        label = method.replace("`", "").replace("The backend", 'torch.compile(backend="refold")')
         axes.plot(LAYERS, seconds(page, method), "o-", color=colour, label=label)
     axes.set(xlabel="Layers of a narrow Llama", ylabel="CPU seconds to compile", xticks=LAYERS)
     axes.set_ylim(bottom=0)
