@@ -15,6 +15,7 @@
 #include "refold/tools/command.h"
 #include "refold/tools/report.h"
 #include "state/bindings.h"
+#include "state/watcher.h"
 #include "tracing/bindings.h"
 
 namespace refold::python {
@@ -53,7 +54,7 @@ void bind_reports(nb::module_& module) {
       .value("compiled", tools::PartOrigin::compiled)
       .value("disk_cache", tools::PartOrigin::disk_cache)
       .value("earlier_graph", tools::PartOrigin::earlier_graph);
-  nb::class_<Report>(module, "Report")
+  nb::class_<Report>(module, "EngineReport")
       .def("text", [](const Report& report) { return to_text(report); })
       .def("json", [](const Report& report) { return to_json(report); })
       .def("html", [](const Report& report) { return to_html(report); })
@@ -104,6 +105,8 @@ void bind_logging(nb::module_& module) {
         if (handler.is_none()) return static_cast<void>(set_log_sink({}));
         set_log_sink([handler](const LogRecord& record) {
           const nb::gil_scoped_acquire locked;
+          // A trace that logs is not the model at work.
+          const python::state::Pause paused;
           const std::string id =
               record.compile_id.empty() ? "" : to_string(record.compile_id) + ' ';
           handler(record.channel, static_cast<int>(record.level), id + std::string(record.message));
@@ -118,6 +121,7 @@ void bind_logging(nb::module_& module) {
 NB_MODULE(_core, module) {
   // PyTorch keeps objects alive past the end of the interpreter, and with them some of ours.
   nanobind::set_leak_warnings(false);
+  module.attr("version") = REFOLD_VERSION;
   refold::python::bind_errors(module);
   refold::python::bind_reports(module);
   refold::python::bind_logging(module);

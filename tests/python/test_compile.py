@@ -179,7 +179,7 @@ def test_views_with_changing_strides_and_offsets():
 
 def test_past_the_recompile_limit_calls_run_uncompiled(caplog):
     model, x = Model().eval(), rows()
-    compiled = refold.compile(model, inner="eager", recompile_limit=2)
+    compiled = refold.compile(model, inner="eager", recompile_limit=2, dynamic=False)
     with compiles() as records:
         for shift in (0.5, 1.5, 2.5, 3.5):
             assert_close(compiled(x, shift), model(x, shift))
@@ -228,7 +228,7 @@ def test_with_a_profile_the_second_run_compiles_once(tmp_path, monkeypatch):
 
 
 def test_user_context_joins_the_metrics_of_each_compile():
-    compiled = refold.compile(lambda x, n: x * n, inner="eager")
+    compiled = refold.compile(lambda x, n: x * n, inner="eager", dynamic=False)
     with compiles() as records:
         hook = refold.add_user_context_hook(lambda: "epoch 3")
         with refold.user_context("warm-up"):
@@ -356,3 +356,18 @@ def test_tlparse_renders_the_trace(tmp_path):
     (reason,) = (tmp_path / "out").rglob("recompile_reasons*")
     assert "x, size(0): was 3, now 4" in reason.read_text()
     assert "Model" in (tmp_path / "out" / "index.html").read_text()
+
+
+def test_the_spellings_of_torch_compile():
+    inner = Counting()
+
+    @refold.compile(backend=inner, fullgraph=True)
+    def function(x):
+        return x + 1
+
+    assert_close(function(torch.ones(2)), torch.full((2,), 2.0))
+    assert len(inner.graphs) == 1
+    assert refold.compile(torch.sin, disable=True) is torch.sin
+    assert refold.__version__.startswith("0.")
+    with pytest.raises(TypeError, match="no argument 'full_graph'. The nearest is 'fullgraph'"):
+        refold.compile(torch.sin, full_graph=True)

@@ -197,6 +197,8 @@ NAMES = {
     "models_random": "torch._dynamo.variables:RandomVariable.is_supported_random_obj",
     "without_top_function_mode": "torch.overrides:_pop_mode_temporarily",
     "refuse_data_pointer": "torch._C:_set_throw_on_mutable_data_ptr",
+    "SelectiveCheckpointMode": "torch.utils.checkpoint:_CachingTorchDispatchMode",
+    "tag_checkpoint": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
     "call_module": "torch.nn:Module._wrapped_call_impl",
     "compile_control_flow": "torch._higher_order_ops.utils:_hop_compile_and_call",
     "infer_lazy_parameters": "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
@@ -214,9 +216,16 @@ _SLOW_MODULES = {
     "inductor": "torch._inductor",
 }
 
+# Without one of these, Inductor builds each kernel alone. They are checked for the use "kernels".
+_FOR_KERNELS = frozenset(
+    ("AsyncCompile", "compile_threads", "kernel_log", "KernelCache", "code_hash", "cache_path")
+    + ("write_atomically", "lock_folder", "LOCK_TIMEOUT", "FileLock", "Builder", "BuildOptions")
+    + ("pick_vector_isa", "InductorError")
+)
+
 # For each owner, the attributes that the functions below read. `()` makes an instance.
 _ATTRIBUTES = {
-    "torch:Tensor": "_is_view _version",
+    "torch:Tensor": "_base _is_view _version",
     "torch:UntypedStorage": "_cdata",
     "torch:ops.aten.neg.default": "_schema",
     "torch.autograd.forward_ad": "_current_level",
@@ -224,8 +233,10 @@ _ATTRIBUTES = {
     "_range_constraints _example_inputs _guards_code",
     "torch.fx:Graph()": "_codegen _find_nodes_lookup_table _graph_namespace _insert _len "
     "_tracer_cls",
-    "torch.nn:Module()": "_buffers _modules _non_persistent_buffers_set _parameters",
+    "torch.nn:Module()": "_buffers _call_impl _compiled_call_impl _modules "
+    "_non_persistent_buffers_set _parameters",
     "torch._dynamo.config": "_config",
+    "torch._dynamo.eval_frame": "_stance",
     "torch._functorch.predispatch": "_add_batch_dim _remove_batch_dim _vmap_decrement_nesting "
     "_vmap_increment_nesting",
 }
@@ -252,8 +263,9 @@ def _dotted(path: str) -> str:
 def first_missing(uses: tuple[str, ...]) -> str:
     skipped = tuple(module for use, module in _SLOW_MODULES.items() if use not in uses)
     for name, path in NAMES.items():
+        is_needed = "kernels" in uses if name in _FOR_KERNELS else not path.startswith(skipped)
         try:
-            if name not in NEWER and not path.startswith(skipped):
+            if is_needed and name not in NEWER:
                 __getattr__(name)
         except Missing:
             return _dotted(path)
@@ -490,7 +502,18 @@ def checkpoint() -> Any:
 
 
 def history_getters() -> tuple[Any, ...]:
-    return torch.Tensor._version.__get__, torch.Tensor._base.__get__
+    tensor: Any = torch.Tensor
+    return tensor._version.__get__, tensor._base.__get__
+
+
+CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"
+
+
+def bind_defaults(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple:
+    """As `autograd.Function.apply` does for a function with `setup_context`."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.args
 
 
 def stance() -> str:

@@ -45,6 +45,7 @@ void bind_state(nanobind::module_& module) {
                             int use) { self.use_global(names, name, static_cast<Use>(use)); })
       .def("open_attributes", &Footprint::open_attributes, any())
       .def("open_every_instance", [](Footprint& self) { self.open_attributes({}); })
+      .def("note_reader", &Footprint::note_reader, any(), any())
       .def("pin", &Footprint::pin, any())
       .def("set_source", &Footprint::set_source)
       .def("find", &Footprint::find, any())
@@ -55,7 +56,8 @@ void bind_state(nanobind::module_& module) {
       .def("found_under", &Footprint::found_under)
       .def("is_closed", &Footprint::is_closed, any())
       .def("is_in_table", &Footprint::is_in_table)
-      .def("settle", [](Footprint& self, state::NodeId node, bool is_own) { self.settle(node, is_own); })
+      .def("settle",
+           [](Footprint& self, state::NodeId node, bool is_own) { self.settle(node, is_own); })
       .def("settle_unseen", &Footprint::settle_unseen)
       .def("own_write_count", &Footprint::own_write_count)
       .def("changes", &Footprint::changes)

@@ -104,7 +104,8 @@ NodeId Footprint::reach(nb::handle object, Step step, Use use, uint32_t reader) 
   }
   Node& node = nodes_[id];
   // To anything else, what an append does may depend on what is there, as to a bounded deque.
-  if (use == Use::append && !PyList_CheckExact(object.ptr())) use = Use::attributes;
+  const bool is_container = node.layout->contents != Contents::none;
+  if (use == Use::append && is_container && !PyList_CheckExact(object.ptr())) use = Use::attributes;
   if (use > node.use) {
     node.use = use;
     node.reader = reader;
@@ -374,6 +375,18 @@ void Footprint::use_name(nb::handle name, Use use) {
   known.use = use;
   for (const auto& [record, at] : std::vector(known.places)) follow(record, at, use, source_);
   drain();
+}
+
+void Footprint::note_reader(nb::handle name, nb::handle owner) {
+  for (const auto& [record, at] : name_for(name).places) {
+    const Node& holder = nodes_[records_[record].owner];
+    const nb::object& object =
+        holder.owner == no_node ? holder.object : nodes_[holder.owner].object;
+    Item& item = records_[record].items[at];
+    if (!object.type().is(owner.type()) || std::exchange(item.is_reader_sure, true)) continue;
+    item.reader = source_;
+    if (item.node != no_node) nodes_[item.node].reader = source_;
+  }
 }
 
 void Footprint::use_global(nb::handle names, nb::handle name, Use use) {
