@@ -18,7 +18,7 @@ COLOURS = {
 
 def seconds(page: str, method: str) -> list[float]:
     row = re.findall(rf"^\| {re.escape(method)} \|(.*)", page, re.MULTILINE)[0]
-    return [float(cell) for cell in row.split("|")[: len(LAYERS)]]
+    return [float(cell.split()[0]) for cell in row.split("|")[: len(LAYERS)]]
 
 
 def main() -> None:
