@@ -6,6 +6,7 @@ the call's own writes can be told from those of others. `state/watcher.h` takes 
 
 import builtins
 import contextlib
+import functools
 import gc
 import importlib
 import importlib.util
@@ -24,7 +25,7 @@ from refold import _core
 from refold._state import bytecode, code_levels, layouts
 from refold._state.bytecode import Instruction
 from refold._state.code_levels import Level
-from refold._state.events import Events, NoEvents
+from refold._state.events import HAS_MONITORING, Events, NoEvents
 from refold._state.layouts import Usage
 from refold._state.walk import Walk
 from refold._state.writes import Write
@@ -164,6 +165,17 @@ class Watch:
         if any(it is frame.f_back for it in given):
             self.run_outside(frame)
 
+    def _begin_assignment(self, first: Callable[[FrameType], None] | None, frame: FrameType) -> None:
+        """Before Python 3.12, no event comes for its call of `object.__setattr__`."""
+        if first is not None:
+            first(frame)
+        node = self._footprint.find(frame.f_locals.get(frame.f_code.co_varnames[0]))
+        if node >= 0:
+            with self.paused():
+                self.walk.locate(frame)
+                self._footprint.settle(node, False)
+            self.until_return(frame, lambda _: self._footprint.settle(node, True))
+
     def _cover(self, frame: FrameType) -> None:
         module, name = frame.f_locals["self"], frame.f_locals["name"]
         if self.walk.knows(module):
@@ -185,6 +197,8 @@ class Watch:
             self._code_bytes[id(code)] = code.co_code
             self._nested.update(id(it) for it in code.co_consts if type(it) is CodeType)
             on_start = on_start or self.on_start.get(code_levels.standard_module_of(code))
+            if not HAS_MONITORING and code.co_name in ("__setattr__", "__delattr__"):
+                on_start = functools.partial(self._begin_assignment, on_start)
         return level, on_start
 
     def enter(self, frame: FrameType, is_first: bool) -> None:
