@@ -13,6 +13,7 @@ import sys
 import warnings
 from typing import Any
 
+import numpy
 import torch
 from narrow_models import MODELS
 
@@ -21,6 +22,7 @@ import refold
 
 def observe(run: Any, model: torch.nn.Module, inputs: dict[str, Any], trains: bool) -> Any:
     torch.manual_seed(1)
+    numpy.random.seed(1)
     with torch.set_grad_enabled(trains):
         result = run(**inputs)
         first = result if isinstance(result, torch.Tensor) else result[0]

@@ -3,7 +3,9 @@
 import builtins
 import collections
 import contextlib
+import copy
 import dataclasses
+import enum
 import functools
 import io
 import itertools
@@ -493,3 +495,108 @@ def test_a_call_that_hits_does_not_wait_for_a_compile():
     assert thread.is_alive()
     may_finish.set()
     thread.join()
+
+
+class Mode(enum.Enum):
+    ONLY = 1
+
+
+class Rate(float):
+    pass
+
+
+def tallies_words(state, x):
+    state.words.update(["a", "b"])
+    state.totals["all"] += 1
+    return x * state.words["a"] * state.totals["all"]
+
+
+def with_a_memo_of_its_own(_state, x):
+    power = functools.cache(lambda n: x if n == 0 else power(n - 1) * 2)
+    return power(3)
+
+
+def with_a_memo_under_autocast(state, x):
+    with torch.autocast("cpu"):
+        return x * state.product().dtype.itemsize
+
+
+def records_by_name(state, x):
+    state.records.setdefault("x", []).append(x + 1)
+    return x
+
+
+def compares_addresses(state, x):
+    return x + (state.number is state.sentinel)
+
+
+def reads_attributes_of_values(state, x):
+    return x * state.mode.gain * state.rate.gain * state.rate * state.scheduled
+
+
+def logs_a_shape(_state, x):
+    logging.getLogger("quiet").debug(f"given {x.shape}")
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(tallies_words, with_a_memo_of_its_own, with_a_memo_under_autocast, records_by_name),
+        *(compares_addresses, reads_attributes_of_values, logs_a_shape),
+    ],
+)
+def test_many_calls_beside_an_idle_thread(function):
+    def results(run):
+        state = types.SimpleNamespace(sentinel=-1, mode=Mode.ONLY, rate=Rate(2), records={})
+        state.words, state.totals = collections.Counter(), collections.defaultdict(int)
+        state.product = functools.cache(lambda: torch.ones(2, 2) @ torch.ones(2, 2))
+        for step in range(36):
+            state.mode.gain = state.rate.gain = 2.0 + step
+            state.number, state.scheduled = -(step % 3), np.float64(step + 0.5)
+            size = 4 if function is compares_addresses else 2 + step
+            yield run(state, torch.arange(float(size)))
+        yield state.records
+
+    (idle := threading.Thread(target=(stop := threading.Event()).wait)).start()
+    try:
+        assert_close(list(results(whole(function))), list(results(function)))
+    finally:
+        stop.set()
+        idle.join()
+
+
+def test_a_copy_of_a_model_with_a_compiled_forward_has_its_own_weights():
+    model = nn.Linear(4, 4)
+    model.forward = whole(model.forward)
+    other = copy.deepcopy(model)
+    nn.init.zeros_(other.weight)
+    assert_close([model(X), other(X)], [model.weight @ X + model.bias, other.bias])
+
+
+def test_what_is_written_before_an_error_stays():
+    seen = []
+
+    def function(x, index):
+        seen.append(len(x))
+        return x[index]
+
+    compiled = whole(function)
+    compiled(X, torch.tensor([0]))
+    with pytest.raises(IndexError):
+        compiled(X, torch.tensor([9]))
+    with pytest.raises(TypeError):
+        compiled(X, "no index")
+    assert seen == [4, 4, 4]
+
+
+def test_a_layer_that_the_first_call_makes():
+    def function(model, x):
+        if not hasattr(model, "layer"):
+            model.layer = nn.Linear(4, 2)
+        return model.layer(x)
+
+    model, compiled = nn.Module(), whole(function)
+    with compiles() as records:
+        assert_close([compiled(model, X) for _ in range(2)], [model.layer(X)] * 2)
+    assert len(records) == 1

@@ -83,6 +83,7 @@ CARRIED = {
     "requires_grad_": lambda m, hidden: (
         hidden + checkpoint(m.down, (hidden.detach() * 2).requires_grad_(), use_reentrant=True)
     ),
+    "a layer that is never dropped": lambda m, h: h if torch.rand([]) < 0.0 else dropping(m, h),
     "attention kernel": with_one_kernel,
     "sizes in place": lambda _, hidden: (hidden * 2).unsqueeze_(0).transpose_(0, 1).squeeze_(1),
 }
@@ -139,6 +140,17 @@ def test_a_checkpoint_that_would_write_twice_does_so():
     )
     (warning,) = agree(model, torch.randn(5, 8), inner="eager")
     assert "a checkpoint whose function writes" in warning
+
+
+def test_a_hook_that_reads_what_changes_after_it():
+    def middle(_self, hidden):
+        gain = 2
+        hidden.register_hook(lambda gradient: gradient * gain)
+        gain = 3
+        return hidden
+
+    (warning,) = agree(with_middle(middle), torch.randn(5, 8), inner="eager")
+    assert "reads what the call changes" in warning
 
 
 class Branching(Model):

@@ -86,6 +86,7 @@ class _Capture:
         if session.reseeding:
             session.cannot_follow(f"code that seeds the random generator ({session.reseeding[0]})")
         session.constants.require_unchanged()
+        session.gradients.require_unchanged({it.key for it in writes if type(it.key) is str})
 
     def _grow_dynamic(self, writes: list[Write]) -> None:
         """What the call itself changes will differ in the next, so it is not compiled as it is."""
@@ -183,7 +184,7 @@ class _Capture:
         if any(recorder.facts(tensor)[2] for tensor in found.constants):
             session.cannot_follow("a write to memory that no operator made")
         by_storage = self._check_autograd()
-        program = session.run(lambda: recorder.finish(self._outputs))
+        program = session.run(lambda: recorder.finish(self._outputs + session.draws.kept))
         self._check_writes(program, by_storage)
         for literal in session.inputs.all:
             found.steps[literal.name] = prologue.constant(literal.example)
@@ -192,6 +193,8 @@ class _Capture:
         scripts = prologue, epilogue, result_step
         entry = Entry(self._call, guards, scripts, found.tensors, found.draft_steps)
         entry.locks, entry.number_uses = session.calls.locks, session.numbers.uses
+        is_pure = not any(it.is_written for it in found.tensors)
+        entry.reruns_on_error = is_pure and bool(writes or session.effects.noted)
         entry.is_exclusive = bool(entry.locks) or any(
             isinstance(old.shown, Varying) and new is not MISSING
             for write in writes

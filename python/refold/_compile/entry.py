@@ -107,6 +107,8 @@ class Entry:
         self.locks: list[Any] = []
         # It reads a number and writes it back, so calls take turns.
         self.is_exclusive = False
+        # It has writes or output that would come before an error, and its graph writes no input.
+        self.reruns_on_error = False
         # By the prologue's step that guards a number: its path, the line, its position and value.
         self.number_uses: dict[int, tuple[str, str, int, Any]] = {}
 
@@ -132,7 +134,13 @@ class Entry:
 
     def run(self, call: Call) -> Any:
         values = call.values
-        outputs = self.compiled(*self.operands(values))
+        try:
+            outputs = self.compiled(*self.operands(values))
+        except (IndexError, RuntimeError) as error:
+            if self.reruns_on_error and not isinstance(error, torch.OutOfMemoryError):
+                target, args, kwargs = call.split(call.arguments)
+                target(*args, **kwargs)
+            raise
         return self._epilogue.run(self._epilogue_constants, values, outputs)[self._result]
 
     def explain(self, call: Call) -> Miss:

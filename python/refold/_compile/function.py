@@ -40,6 +40,7 @@ from refold._trace.strict import Restart, RunsOnceEagerly
 _MOST_TRACES_WITHOUT_A_COMPILE = 32
 _MOST_FAVOURITES = 4096
 _MOST_RESTARTS = 8
+_MOST_SET_UP_CALLS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,7 +177,7 @@ class Compiled:
         )
         # The cache only borrows them.
         self._entries: list[Entry] = []
-        self._compile_count = 0
+        self._compile_count = self._set_up_calls = 0
         # It is held for a look at the cache and for a trace, and not for a compile.
         self._lock = threading.RLock()
         self._is_compiling = self._is_full = self._has_been_called = False
@@ -187,12 +188,16 @@ class Compiled:
         self._warned: set[str] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            if not torch.compiler.is_dynamo_compiling() and (session := patches.thread.session):
-                with session.watch.paused():
-                    session.walk.footprint.add_root(self._name, self._target, Usage.ANY)
-            return self._target(*args, **kwargs)
-        return self.run(self._target, args, kwargs)
+        return self.call(self._target, args, kwargs)
+
+    def call(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if not torch.compiler.is_compiling():
+            return self.run(target, args, kwargs)
+        if not torch.compiler.is_dynamo_compiling() and (session := patches.thread.session):
+            with session.watch.paused():
+                root = target.__func__ if inspect.ismethod(target) else target
+                session.walk.footprint.add_root(self._name, root, Usage.ANY)
+        return target(*args, **kwargs)
 
     def run(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if obstacles.thread.router is not None:
@@ -300,12 +305,18 @@ class Compiled:
                 except Restart as restart:
                     _core.log(f"tracing {self._name} again: {restart}")
                     reason = str(restart)
+                    if restart.fixes and restart.fixes in fixed:
+                        break
                     fixed.add(restart.fixes)
-                except (CannotFollow, NoEvents, RunsOnceEagerly):
+                except RunsOnceEagerly:
+                    self._set_up_calls += 1
+                    if self._set_up_calls <= _MOST_SET_UP_CALLS * max(len(self._favourites), 1):
+                        raise
+                    reason = "parameters are made"
+                    break
+                except (CannotFollow, NoEvents):
                     raise
                 except Exception as error:
-                    if self._options.fullgraph:
-                        raise
                     raise _TraceRaisedError(f"{type(error).__name__}: {error}") from error
         raise CannotFollow(f"refold cannot trace a call in which {reason}")
 
@@ -369,7 +380,10 @@ class Compiled:
     def _blame(self, kind: object, error: str, target: Any, args: tuple, kwargs: dict) -> Any:
         """If the fault is the model's, the user gets the error that it raises on real tensors."""
         result = target(*args, **kwargs)
-        self._refused.append((kind, f"refold cannot trace code that raises {error}"))
+        obstacle = f"refold cannot trace code that raises {error}"
+        if self._options.fullgraph:
+            raise _core.TraceError(obstacle)
+        self._refused.append((kind, obstacle))
         return result
 
     def _run_uncompiled(self, reason: str) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,15 @@ def wrap(model: Any, options: Options) -> Any:
             f"expected a module, a function or an ExportedProgram, but got {type(model).__name__}"
         )
     compiled = Compiled(model, options)
+    if isinstance(model, types.MethodType):
+        function = model.__func__
+
+        # It is a method too, so that a deep copy of its object runs the copy's weights.
+        @functools.wraps(function, updated=())
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return compiled.call(types.MethodType(function, self), args, kwargs)
+
+        return types.MethodType(method, model.__self__)
 
     @functools.wraps(model, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:

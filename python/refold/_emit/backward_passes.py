@@ -62,6 +62,10 @@ class _Attached(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *given: torch.Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "refold has no gradient of a custom backward pass, as create_graph needs"
+            )
         backward, operands = context.backward_graph, list(context.operands)
         for at, tensor in zip(context.saved_at, context.saved_tensors, strict=True):
             operands[at] = tensor

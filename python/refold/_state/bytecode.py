@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -21,6 +22,7 @@ _SHIFTS = {
     "LOAD_SUPER_ATTR": 2,
 }
 _MOST_CANDIDATES = 4096
+_LOOK_AHEAD = 12
 
 
 class Instruction(NamedTuple):
@@ -58,15 +60,34 @@ def use_of_result(code: CodeType, following: Iterator[Instruction]) -> Usage:
         is_load = it is not None and it.operation in ATTRIBUTE_LOADS
         return is_load and it is not None and it.name_in(code) in ("append", "extend")
 
-    first = next(following, None)
-    if first is None:
+    ahead = list(itertools.islice(following, 1))
+    if not ahead:
         return Usage.ANY
-    if first.operation in (*ATTRIBUTE_LOADS, "STORE_ATTR"):
-        return Usage.APPEND if appends(first) else Usage.ATTRIBUTES
-    is_key = first.operation in ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF")
-    if is_key and next(following).operation == "BINARY_SUBSCR" and appends(next(following)):
-        return Usage.APPEND_TO_ITEMS
+    is_attribute = ahead[0].operation in ATTRIBUTE_LOADS
+    if appends(ahead[0]):
+        return Usage.APPEND
+    if (is_attribute and ahead[0].name_in(code) != "setdefault") or ahead[
+        0
+    ].operation == "STORE_ATTR":
+        return Usage.ATTRIBUTES
+    # `d[key].append` or `d.setdefault(key, []).append`, where the key is worked out above `d`.
+    height = 1
+    ahead += itertools.islice(following, _LOOK_AHEAD)
+    for it, after in itertools.pairwise(ahead):
+        if "JUMP" in it.operation or it.operation.startswith(("COPY", "SWAP", "RETURN", "STORE")):
+            break
+        opcode = dis.opmap[it.operation]
+        height += dis.stack_effect(opcode, it.argument if opcode >= dis.HAVE_ARGUMENT else None)
+        if height <= 1:
+            takes_item = it.operation == ("CALL" if is_attribute else "BINARY_SUBSCR")
+            return Usage.APPEND_TO_ITEMS if takes_item and appends(after) else Usage.ANY
     return Usage.ANY
+
+
+def follows_a_singleton(code: CodeType, offset: int) -> bool:
+    it = next(instructions(code.co_code, offset - 2))
+    is_constant = it.operation == "LOAD_CONST" and it.offset < offset
+    return is_constant and any(code.co_consts[it.argument] is own for own in (None, True, False))
 
 
 def writes_in_place(it: Instruction) -> bool:

@@ -136,7 +136,9 @@ class Calls:
         if first in (vars, dir) if type(first) is types.BuiltinFunctionType else False:
             self._footprint.open_every_instance()
         elif isinstance(first, (*_NATIVE, *_NAME_ATTRIBUTES, functools.partial)):
-            return self._call_through(frame, first, first)
+            written = self._call_through(frame, first, first)
+            if written is not None and self._walk.knows(written[0]) and first is not written[0]:
+                self._on_impure(Kind.UNKNOWN, f"{first.__name__}, by way of native code", first)
         return None
 
     def _call_through(self, frame: FrameType, function: Any, first: Any) -> Any:

@@ -96,6 +96,7 @@ _VALUES = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *(re.Pattern, decimal.Decimal, datetime.date, datetime.datetime, datetime.timedelta),
 )
+AS_PLAIN: dict[Any, Any] = {int: int.__int__, float: float.__float__, str: str.__str__}
 _CONTAINERS: dict[Any, tuple[Contents, Callable[[Any], Any]]] = {
     dict: (Contents.DICT, dict.items),
     collections.defaultdict: (Contents.DICT, dict.items),
@@ -301,9 +302,9 @@ def of_class(kind: type) -> Layout:
         return Layout(Match.IDENTITY, (ATTRIBUTES,))
     if issubclass(kind, torch.jit.ScriptModule):
         return Layout(Match.IDENTITY, obstacle="a TorchScript module")
-    if issubclass(kind, enum.Enum):
-        return _IDENTITY
     base, own = native_base(kind), _own_fields(kind)
+    if issubclass(kind, enum.Enum):
+        return Layout(Match.IDENTITY, own)
     if issubclass(kind, torch.Tensor | torch.nn.Module):
         return Layout(Match.STRUCTURE, own)
     if issubclass(kind, tuple):
@@ -315,6 +316,8 @@ def of_class(kind: type) -> Layout:
     if base in _CONTAINERS:
         plain = () if kind is collections.OrderedDict else own
         return Layout(Match.STRUCTURE, parts + plain, base, *_CONTAINERS[base])
+    if base in AS_PLAIN and own:
+        return Layout(Match.STRUCTURE, (Field(None, AS_PLAIN[base]), *own))
     if base in _VALUES:
         return Layout(Match.VALUE)
     if base is weakref.ref:

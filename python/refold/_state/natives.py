@@ -36,14 +36,23 @@ _PURE = frozenset(
     ("sys.exc_info", "sys.exception", "sys.intern", "sys.getrecursionlimit", "posix.fspath")
     + ("thread.allocate_lock", "thread.lock", "thread.RLock")
 )
-_IMPURE = frozenset(("builtins.input", "builtins.breakpoint", "numpy.fromfile", "numpy.tofile"))
+_IMPURE = frozenset(
+    (
+        "builtins.input",
+        "builtins.breakpoint",
+        "numpy.fromfile",
+        "numpy.tofile",
+        "functools.cache_clear",
+        "functools.cache_info",
+    )
+)
 _CLOCKS = frozenset(("datetime.now", "datetime.utcnow", "datetime.today", "posix.urandom"))
 _IMMUTABLE = (str, bytes, int, float, tuple, frozenset, torch.Tensor, torch.Tensor.__base__)
 _READERS = frozenset(
     ("get", "items", "keys", "values", "copy", "index", "count", "__getitem__", "__contains__")
 )
 _WRITERS = re.compile(
-    r"builtins\.(set|del)attr|(heapq|bisect|numpy)\.|operator\.(setitem|delitem|i[a-z]+$)"
+    r"builtins\.(set|del)attr|(heapq|bisect|numpy|collections)\.|operator\.(setitem|delitem|i[a-z]+$)"
 )
 _OPENERS = frozenset(("__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "__getattribute__"))
 _SETTER = re.compile(r"(^|_)set[_A-Z]|[sS]eed|^_?(enable|disable)|[sS]tream|Event|Generator")

@@ -158,6 +158,9 @@ class Epilogue(Script):
             empty = self.call(base.__new__, self.constant(kind))
             self.call(base.__init__, empty, self._value(()), self._value(value.maxlen))
             return empty
+        if base in layouts.AS_PLAIN and layout.match is Match.STRUCTURE:
+            plain = self.constant(layouts.AS_PLAIN[base](value))
+            return self.call(base.__new__, self.constant(kind), plain)
         if kind is types.CellType:
             return self.call(kind)
         is_plain = base in (object, types.SimpleNamespace) or layout.contents is not Contents.NONE

@@ -3,6 +3,8 @@
 import collections
 import functools
 import sys
+import threading
+import time
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
@@ -23,12 +25,21 @@ _PROTOCOLS = (
     "missing len iter next reversed contains bool hash eq ne lt le gt ge neg pos abs invert int "
     "float index round str repr format enter exit instancecheck subclasscheck class_getitem"
 )
-# The interpreter looks these up itself, and `nn.Module` its tables.
+# The interpreter looks these up itself, `nn.Module` its tables, and `enum` a member's value.
 _ALWAYS_USED = (
     *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),
     *(f"__{name}__" for name in _PROTOCOLS.split()),
-    *("_parameters", "_buffers", "_modules"),
+    *("_parameters", "_buffers", "_modules", "_value_"),
 )
+
+
+def _work_of_other_threads() -> dict[int, int]:
+    others = sys._current_frames().keys() - {threading.get_ident()}
+    try:
+        return {it: time.clock_gettime_ns(time.pthread_getcpuclockid(it)) for it in others}
+    except OSError:
+        # It has ended since it was listed.
+        return {0: time.monotonic_ns()}
 
 
 class Walk:
@@ -45,6 +56,7 @@ class Walk:
         self.is_stand_in: Callable[[Any], bool] = lambda _: False
         self.footprint = _core.Footprint(self, MOST_PLACES)
         self.shields = Shields()
+        self._others = _work_of_other_threads()
         self.sources = [""]
         # The code of each function that has been reached, by its id.
         self.functions: dict[int, CodeType] = {}
@@ -82,9 +94,12 @@ class Walk:
             self.sources.append(line)
         return self._source_numbers[line]
 
-    def own_writes(self, is_alone: bool) -> list[writes.Write]:
-        """With `is_alone`, no other thread or handler can have written meanwhile."""
-        self.footprint.settle_unseen(is_alone)
+    def is_alone(self) -> bool:
+        """Whether no other thread has run at all since the walk began."""
+        return _work_of_other_threads() == self._others
+
+    def own_writes(self) -> list[writes.Write]:
+        self.footprint.settle_all_unseen()
         found: list[writes.Write] = []
         for node, container, owner, layout, before, *rest in self.footprint.changes():
             before = [writes.Before(*row) for row in before]
@@ -112,7 +127,9 @@ class Walk:
         self.on_opaque(path, f"which is {what}{read}")
 
     def is_own_write(self, container: Any, value: Any, depth: int = 0) -> bool:
-        """For a change that no store was seen to make, beside other threads."""
+        """For a change that no store was seen to make."""
+        if depth == 0 and self.is_alone():
+            return True
         if self.is_stand_in(value) or isinstance(container, collections.defaultdict):
             return True
         if depth == 4 or self.knows(value):

@@ -74,7 +74,7 @@ class Watch:
             id(private.find_and_load.__code__): self._begin_import,
             id(importlib.import_module.__code__): self._begin_import,
             # It takes the next of the process's numbers, which is never to be given back.
-            id(RemovableHandle.__init__.__code__): self.run_outside,
+            id(RemovableHandle.__init__.__code__): self._make_handle,
             id(nn.Module.__setattr__.__code__): self._cover,
             id(nn.Module.register_buffer.__code__): self._cover,
         }
@@ -82,9 +82,11 @@ class Watch:
             if code := getattr(handler, "__code__", None):
                 self.on_start[id(code)] = self._begin_signal
         self.on_raise: Callable[[BaseException], None] = lambda _: None
+        self.has_stand_ins: Callable[[], bool] = bool
+        # Takes what each side of an `is` may be, or None where that is not known.
+        self.on_identity: Callable[..., None] = lambda *_: None
         self._events = Events(self.watcher, self._on_return, self._on_raise)
         self._thread = threading.get_ident()
-        self._has_had_company = False
         self._awaited: list[tuple[FrameType, Callable[[Any], None]]] = []
         self._nested: set[int] = set()
         self._code_bytes: dict[int, bytes] = {}
@@ -96,7 +98,6 @@ class Watch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        self._has_had_company |= len(sys._current_frames()) > 1
         with self._events.delivered():
             self.watcher.start()
             try:
@@ -115,16 +116,20 @@ class Watch:
         return _Pause(self.watcher)
 
     @contextlib.contextmanager
-    def outside(self) -> Iterator[None]:
+    def outside(self, may_write: bool = True) -> Iterator[None]:
         """For code that runs for real, and whose writes stay."""
-        self._has_had_company = True
         with self.paused(), self._leave_modes():
-            yield
+            if may_write:
+                self._footprint.settle_all_unseen()
+            try:
+                yield
+            finally:
+                if may_write:
+                    self._footprint.settle_all(False)
 
     def own_writes(self) -> list[Write]:
         with self.paused():
-            is_alone = not self._has_had_company and len(sys._current_frames()) == 1
-            return self.walk.own_writes(is_alone)
+            return self.walk.own_writes()
 
     def until_return(self, frame: FrameType, then: Callable[[Any], None]) -> None:
         self._events.watch_return(frame.f_code)
@@ -158,6 +163,16 @@ class Watch:
 
         self.run_outside(frame, reach)
 
+    def _make_handle(self, frame: FrameType) -> None:
+        self.watcher.pause()
+
+        def end(_result: object) -> None:
+            if (node := self._footprint.find(RemovableHandle)) >= 0:
+                self._footprint.settle(node, False)
+            self.watcher.resume()
+
+        self.until_return(frame, end)
+
     def _begin_signal(self, frame: FrameType) -> None:
         """The model may also call a handler's function itself, but not with the running frame."""
         given = [*frame.f_locals.values()]
@@ -165,7 +180,9 @@ class Watch:
         if any(it is frame.f_back for it in given):
             self.run_outside(frame)
 
-    def _begin_assignment(self, first: Callable[[FrameType], None] | None, frame: FrameType) -> None:
+    def _begin_assignment(
+        self, first: Callable[[FrameType], None] | None, frame: FrameType
+    ) -> None:
         """Before Python 3.12, no event comes for its call of `object.__setattr__`."""
         if first is not None:
             first(frame)
@@ -173,7 +190,7 @@ class Watch:
         if node >= 0:
             with self.paused():
                 self.walk.locate(frame)
-                self._footprint.settle(node, False)
+                self._footprint.settle_unseen(node)
             self.until_return(frame, lambda _: self._footprint.settle(node, True))
 
     def _cover(self, frame: FrameType) -> None:
@@ -235,7 +252,7 @@ class Watch:
             self.walk.locate(frame)
             found = bytecode.candidates(frame, way)
             # Without another writer, whatever differs at the end is the call's doing.
-            return [] if found is None and len(sys._current_frames()) == 1 else found
+            return [] if found is None and self.walk.is_alone() else found
 
         return find
 
@@ -339,6 +356,18 @@ class Watch:
             self._imports += [full, full.partition(".")[0]] if level == 0 else [full]
         self._reach_imports()
 
+    def _compare_addresses(self, frame: FrameType, it: Instruction, _: Following) -> Finder | None:
+        if bytecode.follows_a_singleton(frame.f_code, it.offset):
+            return None
+
+        def look(frame: FrameType) -> list[Any]:
+            if self.has_stand_ins():
+                ways = (bytecode.way_to_operand(frame.f_code, it.offset, at) for at in (1, 2))
+                self.on_identity(*(bytecode.candidates(frame, way) for way in ways))
+            return []
+
+        return look
+
     def _match_class(self, frame: FrameType, *_instruction: object) -> None:
         self._use_strings(frame.f_code, Usage.ANY)
         self._footprint.use_name("__match_args__", Usage.ANY)
@@ -359,6 +388,7 @@ _READERS: dict[str, Callable[..., Finder | None]] = {
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), Watch._store_global),
     **dict.fromkeys(("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"), Watch._load_cell),
     **dict.fromkeys(("STORE_DEREF", "DELETE_DEREF"), Watch._store_cell),
+    "IS_OP": Watch._compare_addresses,
     "IMPORT_NAME": Watch._import,
     "MATCH_CLASS": Watch._match_class,
 }

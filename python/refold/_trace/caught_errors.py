@@ -18,7 +18,19 @@ if TYPE_CHECKING:
 _MAY_RAISE = (
     *("index", "_index", "_unsafe_index", "gather", "scatter", "take", "put", "embedding"),
     *("one_hot", "nll_loss", "cross_entropy", "binary_cross_entropy", "multinomial", "bincount"),
-    *("linalg_", "_linalg_", "cholesky", "inverse", "lu_", "svd", "repeat_interleave", "_assert"),
+    *(
+        "linalg_",
+        "_linalg_",
+        "cholesky",
+        "inverse",
+        "pinverse",
+        "matrix_power",
+        "triangular_solve",
+        "lu_",
+        "svd",
+        "repeat_interleave",
+        "_assert",
+    ),
     *("bernoulli", "normal", "poisson", "floor_divide", "remainder", "fmod", "max_unpool"),
 )
 # No operator raises these for its data.
@@ -29,7 +41,11 @@ _OTHER_ERRORS = frozenset(
 
 
 def may_raise(op: Any) -> bool:
-    return op.namespace != "aten" or op.__name__.startswith(_MAY_RAISE)
+    return (
+        op.namespace != "aten"
+        or op.__name__.endswith("_mode")
+        or op.__name__.startswith(_MAY_RAISE)
+    )
 
 
 class CaughtErrors:

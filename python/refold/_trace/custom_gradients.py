@@ -6,12 +6,15 @@ in `attach`. The second body has only an `attach`, since both must give alike re
 """
 
 import contextlib
+import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from refold import _core
 from refold._state.layouts import Usage
 from refold._torch import private
 from refold._trace import tensors
@@ -26,10 +29,14 @@ torch.library.define(
 GRADIENT_OF, ATTACH = torch.ops.refold.gradient_of.default, torch.ops.refold.attach.default
 
 
+_CONTENTS = vars(types.CellType)["cell_contents"].__get__
+
+
 class _Context(torch.autograd.function.FunctionCtx):
     to_save: tuple = ()
     dirty_tensors: tuple = ()
     non_differentiable: tuple = ()
+    materialize_grads = True
     needs_input_grad: tuple[bool, ...]
 
     @property
@@ -51,6 +58,29 @@ class CustomGradients:
         self._session, self._recorder = session, session.recorder
         # What the call may not keep, by its id, since it only acts as the real thing within it.
         self.confined: dict[int, tuple[Any, str]] = {}
+        # For each backward pass: what it can reach, as that was, its names, and the writes so far.
+        self._early_runs: list[tuple[Callable[[], list[Any]], list[Any], set[str], int]] = []
+
+    def _note_early_run(self, function: Any, *held: Any) -> None:
+        """It is traced in the middle of the call, and would really run after it."""
+        inner = inspect.unwrap(getattr(function, "__func__", getattr(function, "func", function)))
+        cells, code = getattr(inner, "__closure__", None) or (), getattr(inner, "__code__", None)
+
+        def state() -> list[Any]:
+            values = [*held, *(_core.read_field(_CONTENTS, cell) for cell in cells)]
+            tensors = (self._shown(it) for it in values if isinstance(it, Tensor))
+            return [*map(id, values), *(self._recorder.facts(it)[2] for it in tensors)]
+
+        names = set(code.co_names) if code else set()
+        self._early_runs.append((state, state(), names, self._session.effect_count()))
+
+    def require_unchanged(self, written_names: set[Any]) -> None:
+        """At the end of the call."""
+        session = self._session
+        for state, before, names, count in self._early_runs:
+            is_written = session.effect_count() != count and not names.isdisjoint(written_names)
+            if is_written or session.run(state) != before:
+                session.cannot_follow("a backward pass that reads what the call changes after it")
 
     def _shown(self, tensor: Tensor) -> Tensor:
         tensor.dim()
@@ -127,11 +157,18 @@ class CustomGradients:
         ]
 
         def backward(*given: Tensor) -> list[Any]:
-            gradients = [torch.zeros_like(it) if isinstance(it, Tensor) else None for it in raw]
+            fills = context.materialize_grads
+            if not fills and len(trained) > 1:
+                session.cannot_follow("a backward pass that asks which gradients are missing")
+            gradients = [
+                torch.zeros_like(it) if fills and isinstance(it, Tensor) else None for it in raw
+            ]
             for at, gradient in zip(trained, given, strict=True):
                 gradients[at] = gradient
             has_vjp = kind.vjp is not torch.autograd.Function.vjp
-            found = (kind.vjp if has_vjp else kind.backward)(context, *gradients)
+            function = kind.vjp if has_vjp else kind.backward
+            self._note_early_run(function, *vars(context).values())
+            found = function(context, *gradients)
             found = found if isinstance(found, tuple | list) else (found,)
             if len(found) < len(needs):
                 session.cannot_follow("a backward pass that gives too few gradients")
@@ -159,6 +196,7 @@ class CustomGradients:
         self._require_fresh(tensor, "a gradient hook")
 
         def backward(gradient: Tensor) -> list[Tensor]:
+            self._note_early_run(hook)
             changed = hook(gradient)
             return [gradient if changed is None else changed]
 

@@ -43,6 +43,9 @@ def call(function: Any, args: tuple, kwargs: dict, as_tensor: Callable[[Any], An
     if name.strip("_") not in _POINTWISE or len(tensors) != 1 or kwargs.keys() - {"min", "max"}:
         return NotImplemented
     (tensor,) = tensors
+    # These two exponents have kernels of their own, which differ at -0 and at -inf.
+    if "pow" in name and any(abs(it) == 0.5 for it in operands if type(it) is SymbolicFloat):
+        return NotImplemented
     is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     is_bound = "cl" in name
     # An integer tensor would take the number's 64 bits, and so would another tensor of rank 0.

@@ -81,7 +81,7 @@ class Session:
         self.modules = stacks.ModuleStacks(self.recorder, modules)
         self.walk = Walk(self.cannot_follow)
         self.walk.is_stand_in = lambda it: type(it) is tensors.TracedTensor or self.is_size(it)
-        self.watch = Watch(self.walk, self._without_modes)
+        self.watch = Watch(self.walk, self._for_real)
         self.calls = Calls(self.watch, self.on_impure)
         self.numbers = Numbers()
         self.scopes = Scopes(self.recorder)
@@ -192,6 +192,12 @@ class Session:
     def outside(self) -> Iterator[None]:
         """PyTorch as it was before the run."""
         with self.watch.paused(), self._without_modes():
+            yield
+
+    @contextlib.contextmanager
+    def _for_real(self) -> Iterator[None]:
+        """For the model's own code, in the scopes that it has opened."""
+        with self._without_modes(), self.scopes.autocasting(), self.numbers.as_plain():
             yield
 
     @contextlib.contextmanager

@@ -57,9 +57,10 @@ class _AsNumber:
         )
 
     def __repr__(self) -> str:
-        return (
-            repr(value_of(self)) if is_watched(sys._getframe(1)) else _inherited(self, "__repr__")()
-        )
+        frame, session = sys._getframe(1), patches.thread.session
+        if session is None or not is_watched(frame):
+            return _inherited(self, "__repr__")()
+        return session.numbers.text_of(frame, self, "") or repr(value_of(self))
 
     def __format__(self, spec: str) -> str:
         frame, session = sys._getframe(1), patches.thread.session

@@ -22,6 +22,7 @@ from refold._trace.caught_errors import CaughtErrors
 from refold._trace.checkpoints import Checkpoints
 from refold._trace.custom_gradients import CustomGradients
 from refold._trace.found_inputs import FoundInputs
+from refold._trace.impossible_draws import ImpossibleDraws
 from refold._trace.operators import aten
 from refold._trace.session import Session
 
@@ -76,6 +77,7 @@ class StrictSession(Session):
         self.modules = stacks.FoundModules(self.recorder, self.walk.path_of)
         self.found = FoundInputs(self, draft, is_dynamic, "numbers" in fixed)
         self.errors, self.gradients = CaughtErrors(self), CustomGradients(self)
+        self.draws = ImpossibleDraws(self.recorder)
         self._checkpoints = Checkpoints(self)
         self._attention = tuple(private.attention_kernels())
         self._queries = Queries(self.watch, lambda key: varying.replaced(key, self._as_key))
@@ -121,6 +123,8 @@ class StrictSession(Session):
         on_start[id(private.infer_lazy_parameters.__code__)] = self._meet_lazy_module
         self.calls.handlers[id(type)] = self._call_type
         self.watch.on_raise = self._on_raise
+        self.watch.has_stand_ins, self.watch.on_identity = self.has_stand_ins, self._on_identity
+        on_start[id(nn.Parameter.__new__.__code__)] = self._meet_lazy_module
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -192,6 +196,16 @@ class StrictSession(Session):
             return None
         _SET_CLASS(value, Tensor)
         return None, lambda: _SET_CLASS(value, tensors.TracedTensor)
+
+    def _on_identity(self, *sides: list[Any] | None) -> None:
+        """Equal small integers are one object, and their stand-ins are not."""
+
+        def has(side: list[Any] | None, kinds: Any) -> bool:
+            return any(issubclass(type(it), kinds) for it in side or ())
+
+        for own, other in (sides, sides[::-1]):
+            if has(own, _SYMBOLIC) and (other is None or has(other, (int, float, *_SYMBOLIC))):
+                self.fix_numbers("the code compares a number's address")
 
     def _on_raise(self, error: BaseException) -> None:
         """It has reached the model's code, which may catch it."""
@@ -275,6 +289,8 @@ class StrictSession(Session):
     def operator_handler(self, target: Any) -> Callable[..., Any] | None:
         if getattr(target, "overloadpacket", None) in _VIEWS_IN_PLACE:
             return self._change_view
+        if target in (aten.rand.default, aten.lt.Scalar, aten.is_nonzero.default):
+            return self.draws.handler_for(super().operator_handler(target))
         handler = super().operator_handler(target)
         is_operator = isinstance(target, private.OpOverload) and target.namespace not in (
             "profiler",
@@ -319,7 +335,7 @@ class StrictSession(Session):
         self.watch.until_return(frame, follow)
 
     def _meet_lazy_module(self, _frame: FrameType) -> NoReturn:
-        self.fail(RunsOnceEagerly())
+        self.fail(RunsOnceEagerly("it makes parameters"))
 
 
 def _is_users_function(function: Any) -> bool:

@@ -4,11 +4,12 @@ Python's arithmetic on them goes on the call's prologue, which does it again on 
 it is exact, and the graph sees only what reaches a tensor. Whatever needs a value guards it.
 """
 
+import contextlib
 import math
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -47,6 +48,14 @@ class Numbers:
     def close(self) -> None:
         vars(self).clear()
         self._thread = None
+
+    @contextlib.contextmanager
+    def as_plain(self) -> Iterator[None]:
+        thread, self._thread = self._thread, None
+        try:
+            yield
+        finally:
+            self._thread = thread
 
     def is_live(self) -> bool:
         return self._thread == threading.get_ident()
@@ -91,7 +100,7 @@ class Numbers:
         script = self.prologue
         steps = (it._step if isinstance(it, Varying) else script.constant(it) for it in operands)
         step = script.call(function, *steps)
-        if type(result) not in (int, float):
+        if type(result) is not int and not isinstance(result, float):
             self._expect(own[0], step, result)
             return result
         if function in (operator.pow, min, max):

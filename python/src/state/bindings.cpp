@@ -58,7 +58,9 @@ void bind_state(nanobind::module_& module) {
       .def("is_in_table", &Footprint::is_in_table)
       .def("settle",
            [](Footprint& self, state::NodeId node, bool is_own) { self.settle(node, is_own); })
+      .def("settle_all", &Footprint::settle_all)
       .def("settle_unseen", &Footprint::settle_unseen)
+      .def("settle_all_unseen", &Footprint::settle_all_unseen)
       .def("own_write_count", &Footprint::own_write_count)
       .def("changes", &Footprint::changes)
       .def("disturbed", &Footprint::disturbed)

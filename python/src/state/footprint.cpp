@@ -16,7 +16,7 @@ constexpr size_t longest_tuple_without_identity = 16;
 constexpr int deepest_tuple_without_identity = 32;
 
 bool is_number(nb::handle object) {
-  return PyLong_CheckExact(object.ptr()) || PyFloat_CheckExact(object.ptr());
+  return PyLong_CheckExact(object.ptr()) || PyFloat_Check(object.ptr());
 }
 
 }  // namespace
@@ -412,7 +412,7 @@ void Footprint::use_global(nb::handle names, nb::handle name, Use use) {
   // An import may have added or replaced it since the dict was read.
   PyObject* const now = PyDict_GetItem(names.ptr(), name.ptr());
   if (now != (found == record.items.end() ? nullptr : found->shown().ptr())) {
-    settle(id, false);
+    settle_unseen(id);
     found = position();
   }
   if (found != record.items.end()) {

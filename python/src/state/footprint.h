@@ -58,8 +58,9 @@ class Footprint {
   /// Notes the changes to a node, or to all of them, since it was last looked at.
   void settle(NodeId node, bool is_own);
   void settle_all(bool is_own);
-  /// The same at the end, for changes that no write was seen to make.
-  void settle_unseen(bool is_alone);
+  /// For changes that no write was seen to make. The host says whose each is.
+  void settle_unseen(NodeId node);
+  void settle_all_unseen();
   size_t own_write_count() const { return own_write_count_; }
   /// A row for each container or field that the call has changed: see `Walk.changes`.
   nb::list changes() const;
@@ -147,6 +148,9 @@ class Footprint {
   std::vector<Entry> read(const Record& record) const;
   static std::vector<Entry> last_seen(const Record& record);
   bool is_unchanged(const Record& record, const std::vector<Entry>& now) const;
+  template <class Owns>
+  void settle_node(NodeId node, Owns owns);
+  bool is_own_unseen(uint32_t record, nb::handle value);
   template <class Owns>
   void settle(uint32_t record, Owns owns);
   void note_other_write(uint32_t record, nb::handle key, nb::handle value);

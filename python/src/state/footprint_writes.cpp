@@ -182,14 +182,33 @@ void Footprint::settle(uint32_t number, Owns owns) {
   record.seen = std::move(now);
 }
 
-void Footprint::settle(NodeId id, bool is_own) {
+// `owns` takes a record's number too.
+template <class Owns>
+void Footprint::settle_node(NodeId id, Owns owns) {
   const Node& node = nodes_[id];
-  const auto owns = [is_own](nb::handle) { return is_own; };
-  if (node.contents >= 0) settle(static_cast<uint32_t>(node.contents), owns);
+  const auto settle_one = [&](size_t number) {
+    const auto record = static_cast<uint32_t>(number);
+    settle(record, [&](nb::handle value) { return owns(record, value); });
+  };
+  if (node.contents >= 0) settle_one(node.contents);
   for (size_t at = 0; node.has_fields && at < node.layout->fields.size(); ++at) {
-    settle(static_cast<uint32_t>(node.first_field + at), owns);
+    settle_one(node.first_field + at);
   }
-  if (node.attributes != no_node) settle(node.attributes, is_own);
+  if (node.attributes != no_node) settle_node(node.attributes, owns);
+}
+
+bool Footprint::is_own_unseen(uint32_t record, nb::handle value) {
+  return nb::cast<bool>(host_.attr("is_own_write")(nodes_[records_[record].owner].object,
+                                                   value.is_valid() ? value : nb::none()));
+}
+
+void Footprint::settle(NodeId id, bool is_own) {
+  settle_node(id, [is_own](uint32_t, nb::handle) { return is_own; });
+}
+
+void Footprint::settle_unseen(NodeId id) {
+  settle_node(id,
+              [this](uint32_t record, nb::handle value) { return is_own_unseen(record, value); });
 }
 
 void Footprint::settle_all(bool is_own) {
@@ -198,12 +217,9 @@ void Footprint::settle_all(bool is_own) {
   }
 }
 
-void Footprint::settle_unseen(bool is_alone) {
+void Footprint::settle_all_unseen() {
   for (uint32_t number = 0; number < records_.size(); ++number) {
-    settle(number, [&](nb::handle value) {
-      return is_alone || (value.is_valid() && nb::cast<bool>(host_.attr("is_own_write")(
-                                                  nodes_[records_[number].owner].object, value)));
-    });
+    settle(number, [&](nb::handle value) { return is_own_unseen(number, value); });
   }
 }
 

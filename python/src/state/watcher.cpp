@@ -76,7 +76,11 @@ void Watcher::finish_store() {
 
 // A native call may be in the middle of its own write, and have called back.
 void Watcher::before_write(NodeId node) {
-  footprint_.settle(node, std::ranges::count(open_calls_, node, &OpenCall::node) != 0);
+  if (std::ranges::count(open_calls_, node, &OpenCall::node) != 0) {
+    footprint_.settle(node, true);
+  } else {
+    footprint_.settle_unseen(node);
+  }
 }
 
 void Watcher::on_start(nb::handle code, nb::handle given) {
@@ -117,7 +121,7 @@ nb::object Watcher::on_instruction(nb::handle frame, int offset) {
   has_stored_ = true;
   if (operands.is_none()) {
     has_stored_anywhere_ = true;
-    footprint_.settle_all(false);
+    footprint_.settle_all_unseen();
     return nb::none();
   }
   for (const nb::handle operand : operands) {
