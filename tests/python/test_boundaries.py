@@ -89,6 +89,14 @@ def test_a_view_that_comes_back_as_a_copy_leaves_the_function_uncompiled(route, 
 
 
 @routes
+def test_a_view_with_other_strides_is_not_mended_into_a_copy(route, caplog):
+    x = torch.arange(4.0).view(2, 2)
+    route(torch.t, changing_results(torch.t))(x)[0].zero_()
+    assert_close(x, torch.tensor([[0.0, 1], [0, 3]]))
+    assert "is another view of its operand" in caplog.text
+
+
+@routes
 def test_a_function_that_has_written_to_an_operand_is_not_run_again(route):
     x = X.clone()
     with pytest.raises(refold.Error, match=r"has the sizes \[1, 4\], not \[3, 4\]"):

@@ -7,6 +7,8 @@ from test_functions import Counting
 from test_gradients import X, filler, gradients, through_backend, through_compile
 from torch.testing import assert_close
 
+import refold
+
 routes = pytest.mark.parametrize("route", [through_backend, through_compile])
 
 
@@ -43,6 +45,10 @@ def dropping(draw, depth):
 def test_a_probability_is_an_operand_and_the_draws_are_eagers(name, route):
     few, many = (nodes_compiled(route, dropping(DRAWS[name], depth), X) for depth in (5, 10))
     assert few == many < 80
+
+
+def test_the_rate_of_dropout_by_channel_is_an_operand_of_a_trace():
+    assert nodes_compiled(through_compile, dropping(F.dropout1d, 10), X.view(2, 3, 2)) < 40
 
 
 @routes
@@ -147,6 +153,20 @@ def test_small_steps_are_grouped_until_a_call_pays():
             state = (state + xs[at]).tanh()
         return state
 
-    inner, xs = Counting("eager"), torch.randn(1000, 3, 4)
+    inner, xs = Counting("eager"), torch.randn(5000, 3, 4)
     assert_close(through_compile(model, inner)(X, xs), model(X, xs))
-    assert sum(inner.sizes) < 300
+    assert sum(inner.sizes) < 2 * 66
+
+
+@pytest.mark.parametrize("name", ["index", "unbind"])
+@pytest.mark.parametrize("route", ["backend", "compile"])
+def test_offsets_and_indices_with_dynamic_sizes(route, name):
+    inner, model = Counting(), recurrence(STEPS[name])
+    if route == "backend":
+        compiled = torch.compile(model, backend=refold.backend(inner), dynamic=True)
+    else:
+        compiled = refold.compile(model, inner=inner, dynamic=True, fullgraph=True)
+    for rows in (3, 5, 2):
+        state, xs = torch.randn(rows, 4), torch.randn(7, rows, 4)
+        assert_close(gradients(compiled, state, xs), gradients(model, state, xs))
+    assert sum(inner.sizes) < 40

@@ -52,7 +52,8 @@ class FamilyChooser {
       }
       at = end;
     }
-    return {tokens, positions, nodes_.token_count, nodes_.weights, options_.min_nodes};
+    return {tokens,         positions,          nodes_.token_count,
+            nodes_.weights, options_.min_nodes, safety_.target().group_weight};
   }
 
   bool improve(bool is_first_round) {

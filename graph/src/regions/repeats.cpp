@@ -15,8 +15,9 @@
 namespace refold::detail {
 
 RepeatFinder::RepeatFinder(std::span<const uint32_t> tokens, std::span<const uint32_t> positions,
-                           uint32_t alphabet, const Weights& weights, uint32_t min_weight)
-    : weights_(weights), min_weight_(min_weight) {
+                           uint32_t alphabet, const Weights& weights, uint32_t min_weight,
+                           uint32_t group_weight)
+    : weights_(weights), min_weight_(min_weight), group_weight_(group_weight) {
   // A token that occurs once is a gap too, and a stretch that is too short can hold no repeat.
   std::vector<uint8_t> occurrences(alphabet);
   for (const uint32_t token : tokens) {
@@ -74,7 +75,8 @@ void RepeatFinder::offer(Candidate candidate, uint32_t period) {
   const uint32_t weight = weight_at(candidate.first, candidate.length);
   if (weight < min_weight_) {
     // Too short to be a body: about as many periods to a body as there are calls leaves the least.
-    const auto ideal = static_cast<uint32_t>(std::sqrt(static_cast<double>(count * weight)));
+    const uint32_t ideal = std::min(
+        group_weight_, static_cast<uint32_t>(std::sqrt(static_cast<double>(count * weight))));
     candidate.length = (std::max(ideal, min_weight_) + weight - 1) / weight * period;
     if (candidate.length > candidate.shared) return;
     count = (count * period + candidate.shared - period) / candidate.length;

@@ -45,8 +45,10 @@ class RepeatFinder {
   static constexpr uint32_t gap = UINT32_MAX;
 
   /// `tokens[i]` belongs to the node `positions[i]`, and is below `alphabet` unless it is a gap.
+  /// Periods that are too light alone are grouped, up to about `group_weight`.
   RepeatFinder(std::span<const uint32_t> tokens, std::span<const uint32_t> positions,
-               uint32_t alphabet, const Weights& weights, uint32_t min_weight);
+               uint32_t alphabet, const Weights& weights, uint32_t min_weight,
+               uint32_t group_weight = UINT32_MAX);
 
   /// The next repeat, without the copies that touch a node which is `taken`. Empty when there are
   /// no more, or when `budget`, which counts the nodes that were looked at, has run out.
@@ -77,6 +79,7 @@ class RepeatFinder {
 
   const Weights& weights_;
   uint32_t min_weight_;
+  uint32_t group_weight_;
   std::vector<uint32_t> positions_;
   std::vector<uint32_t> suffixes_;
   std::vector<Candidate> heap_;

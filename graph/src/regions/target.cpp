@@ -68,7 +68,9 @@ Target Target::functions(const Compiler& compiler) {
           .lifts_probabilities_and_indices = true,
           .max_depth = 1,
           // Each function pays for a run of the whole compiler, and for a barrier to fusion.
-          .body_cost = 32};
+          .body_cost = 32,
+          // Nothing compiles the calls, so a group need only outweigh the cost of making one.
+          .group_weight = 64};
 }
 
 Target Target::to_store(const Program& program) { return program.source() ? exported() : Target(); }

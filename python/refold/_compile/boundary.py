@@ -172,6 +172,7 @@ class Contract:
         one is missing, `eager()` decides."""
         positions, sizes_at = self._evaluator("sizes")
         sizes = dict(zip(positions, sizes_at(arguments), strict=True))
+        strides = dict(zip(self._strided, self._strides_at(arguments), strict=True))
         operands, storages = {*_storages(arguments)}, _storages(results)
         for at, promise in self._promises.items():
             result = results[at]
@@ -191,6 +192,9 @@ class Contract:
             if promise.storage is None:
                 if storages[at] not in operands and eager()[at].is_view:
                     return f"its result {at} is not a view of its operand"
+                is_laid_out = _has_strides(result, strides.get(at, result.stride()))
+                if storages[at] in operands and not (is_laid_out and result.dtype == promise.dtype):
+                    return f"its result {at} is another view of its operand than the program's"
                 continue
             group = [k for k, it in self._promises.items() if it.storage == promise.storage]
             if len(group) > 1 and result.numel():

@@ -52,10 +52,14 @@ class _AsNumber:
         return self.node.pytype if is_watched(sys._getframe(1)) else type(self)
 
     def __hash__(self) -> int:
-        return hash(value_of(self)) if is_watched(sys._getframe(1)) else _inherited(self, "__hash__")()
+        return (
+            hash(value_of(self)) if is_watched(sys._getframe(1)) else _inherited(self, "__hash__")()
+        )
 
     def __repr__(self) -> str:
-        return repr(value_of(self)) if is_watched(sys._getframe(1)) else _inherited(self, "__repr__")()
+        return (
+            repr(value_of(self)) if is_watched(sys._getframe(1)) else _inherited(self, "__repr__")()
+        )
 
     def __format__(self, spec: str) -> str:
         frame, session = sys._getframe(1), patches.thread.session

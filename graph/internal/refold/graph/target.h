@@ -89,6 +89,8 @@ struct Target {
   uint32_t max_depth = UINT32_MAX;
   /// What one more distinct body costs, in nodes.
   uint32_t body_cost = 0;
+  /// The nodes beyond which grouping more small steps into one body does not pay.
+  uint32_t group_weight = UINT32_MAX;
 };
 
 }  // namespace refold::detail
