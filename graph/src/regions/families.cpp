@@ -52,8 +52,9 @@ class FamilyChooser {
       }
       at = end;
     }
+    const Target& target = safety_.target();
     return {tokens,         positions,          nodes_.token_count,
-            nodes_.weights, options_.min_nodes, safety_.target().body_cost};
+            nodes_.weights, options_.min_nodes, {target.body_cost, target.group_weight}};
   }
 
   bool improve(bool is_first_round) {
