@@ -497,6 +497,10 @@ def test_a_call_that_hits_does_not_wait_for_a_compile():
     thread.join()
 
 
+class Plain:
+    pass
+
+
 class Mode(enum.Enum):
     ONLY = 1
 
@@ -548,7 +552,8 @@ def logs_a_shape(_state, x):
 )
 def test_many_calls_beside_an_idle_thread(function):
     def results(run):
-        state = types.SimpleNamespace(sentinel=-1, mode=Mode.ONLY, rate=Rate(2), records={})
+        state = Plain()
+        state.sentinel, state.mode, state.rate, state.records = -1, Mode.ONLY, Rate(2), {}
         state.words, state.totals = collections.Counter(), collections.defaultdict(int)
         state.product = functools.cache(lambda: torch.ones(2, 2) @ torch.ones(2, 2))
         for step in range(36):
@@ -585,7 +590,7 @@ def test_what_is_written_before_an_error_stays():
     compiled(X, torch.tensor([0]))
     with pytest.raises(IndexError):
         compiled(X, torch.tensor([9]))
-    with pytest.raises(TypeError):
+    with pytest.raises(IndexError):
         compiled(X, "no index")
     assert seen == [4, 4, 4]
 

@@ -66,9 +66,8 @@ def use_of_result(code: CodeType, following: Iterator[Instruction]) -> Usage:
     is_attribute = ahead[0].operation in ATTRIBUTE_LOADS
     if appends(ahead[0]):
         return Usage.APPEND
-    if (is_attribute and ahead[0].name_in(code) != "setdefault") or ahead[
-        0
-    ].operation == "STORE_ATTR":
+    is_store = ahead[0].operation == "STORE_ATTR"
+    if is_store or (is_attribute and ahead[0].name_in(code) != "setdefault"):
         return Usage.ATTRIBUTES
     # `d[key].append` or `d.setdefault(key, []).append`, where the key is worked out above `d`.
     height = 1

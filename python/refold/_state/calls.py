@@ -138,7 +138,8 @@ class Calls:
         elif isinstance(first, (*_NATIVE, *_NAME_ATTRIBUTES, functools.partial)):
             written = self._call_through(frame, first, first)
             if written is not None and self._walk.knows(written[0]) and first is not written[0]:
-                self._on_impure(Kind.UNKNOWN, f"{first.__name__}, by way of native code", first)
+                name = getattr(first, "__name__", type(first).__name__)
+                self._on_impure(Kind.UNKNOWN, f"{name}, by way of native code", first)
         return None
 
     def _call_through(self, frame: FrameType, function: Any, first: Any) -> Any:
