@@ -14,6 +14,9 @@ given. A step of `generate` makes eight tokens, with transformers' own cache, wh
     layers    layer.compile() on each layer, with the rest left eager
     tracing   Dynamo alone, with the eager backend
 
+--work also takes the set-ups of training_setups.py. Of two ranks, the first is measured. Each has
+caches of its own, so that neither is spared a part of the work.
+
 bench/step_cost.py measures the compiled model's speed and memory.
 """
 
@@ -35,6 +38,7 @@ from collections.abc import Iterator
 from typing import Any
 
 WORK = ("prefill", "decoding", "training", "generate")
+SETUPS = ("trainer", "ddp", "fsdp", "tensor_parallel", "mixtral", "whisper", "vit")
 METHODS = ("plain", "compile", "repeats", "refold", "marked", "layers", "tracing")
 
 
@@ -58,9 +62,11 @@ def measure(
     kind: str, layers: int, method: str, width: int, architecture: str, with_start_up: bool
 ) -> dict[str, Any]:
     import torch
-    from decoder_work import Work, compile_with
+    from decoder_work import compile_with, make_work
 
-    work = Work(kind, layers, width, batch=2, tokens=64, architecture=architecture)
+    if torch.distributed.is_initialized() and torch.distributed.get_rank():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] += "-of-other-rank"
+    work = make_work(kind, layers, width, batch=2, tokens=64, architecture=architecture)
     if not with_start_up:
         start_up()
     # Or whichever method comes to the threshold pays for collecting what the imports have made.
@@ -84,6 +90,12 @@ def measure(
         "disk_misses": counters["inductor"]["fxgraph_cache_miss"],
         "hit_limit": any("recompile_limit" in record.getMessage() for record in logged.buffer),
     }
+
+
+def run_cell(cell: list[Any]) -> dict[str, Any]:
+    from training_setups import on_each_rank
+
+    return on_each_rank(cell[0], lambda: measure(*cell))
 
 
 def in_fresh_process(cell: list[Any], cache: str) -> dict[str, Any]:
@@ -110,9 +122,10 @@ def cache_after_start_up() -> tempfile.TemporaryDirectory[str]:
 
 @contextlib.contextmanager
 def new_cache() -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as cache:
-        shutil.copytree(cache_after_start_up().name, cache, dirs_exist_ok=True)
-        yield cache
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("cache", "cache-of-other-rank"):
+            shutil.copytree(cache_after_start_up().name, f"{folder}/{name}")
+        yield f"{folder}/cache"
 
 
 def cold_start(cell: list[Any]) -> dict[str, Any]:
@@ -152,7 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
+    parser.add_argument("--work", nargs="+", choices=WORK + SETUPS, default=WORK)
     parser.add_argument("--layers", type=int, nargs="+", default=[8, 32, 80])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--width", type=int, default=64)
@@ -172,7 +185,7 @@ def main() -> None:
     parser.add_argument("--cell", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.cell is not None:
-        print(json.dumps(measure(*options.cell) if options.cell else start_up()))
+        print(json.dumps(run_cell(options.cell) if options.cell else start_up()))
         return
     depths = [None] if options.pretrained else options.layers
     shared = [options.width, options.pretrained or options.architecture, options.with_start_up]

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import transformers
+from training_setups import SETUPS, Setup
 
 import refold
 
@@ -52,6 +53,12 @@ class Work(torch.nn.Module):
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return self.model(ids, past_key_values=self.cache, use_cache=self.cache is not None)[0]
 
+    def layers(self) -> list[torch.nn.Module]:
+        return list(next(it for it in self.model.modules() if isinstance(it, torch.nn.ModuleList)))
+
+    def whole(self) -> Any:
+        return self.model if self.generates else self
+
     def step(self, compiled: Any) -> None:
         if self.generates:
             compiled.generate(
@@ -75,19 +82,27 @@ class Work(torch.nn.Module):
             self.cache.reset()
 
 
-def compile_with(method: str, work: Work) -> Any:
+def make_work(
+    kind: str, layers: int, width: int, batch: int, tokens: int, architecture: str
+) -> Work | Setup:
+    sizes = layers, width, batch, tokens
+    return SETUPS[kind](*sizes) if kind in SETUPS else Work(kind, *sizes, architecture)
+
+
+def compile_with(method: str, work: Work | Setup) -> Any:
     """Most methods change the model itself. `marked` changes its class, for the whole process."""
-    layers = next(it for it in work.model.modules() if isinstance(it, torch.nn.ModuleList))
-    whole = work.model if work.generates else work
+    layers = work.layers()
     if method == "layers":
         for layer in layers:
             layer.compile()
-        return whole
+        return work.whole()
     if method == "marked":
-        layer_class = type(layers[0])
+        layer_class: Any = type(layers[0])
         layer_class.forward = torch.compiler.nested_compile_region(layer_class.forward)
+    whole = work.whole()
     if method in ("compile", "repeats"):
-        return refold.compile(whole, fullgraph=True, repeats_only=method == "repeats")
+        is_plain = isinstance(work, Work)
+        return refold.compile(whole, fullgraph=is_plain, repeats_only=method == "repeats")
     backend = refold.backend() if method == "refold" else "inductor"
     whole.compile(backend="eager" if method == "tracing" else backend)
     return whole

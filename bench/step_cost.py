@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares a step's time and peak memory between ways of compiling, and times the guards.
+"""Compares a step's time and peak memory between ways of compiling.
 
 Each method compiles its own copy of one decoder, in one process, and then they take steps in turn.
 A ratio of times is the median over those rounds, against the first method. Memory is the most that
@@ -8,40 +8,38 @@ without weights or the compiler. compile_time.py describes the methods.
 """
 
 import argparse
+import functools
 import itertools
 import statistics
 import time
-import timeit
 from typing import Any
 
 import torch
-from decoder_work import Work, compile_with
-
-from refold._compile.call import Call
-from refold._compile.function import Compiled, Options
+from decoder_work import Work, compile_with, make_work
+from training_setups import SETUPS, Setup, on_each_rank
 
 WORK = ("prefill", "decoding", "training")
 METHODS = ("plain", "refold", "compile", "layers")
 
 
-def step_seconds(work: Work, compiled: Any) -> float:
+def step_seconds(work: Work | Setup, compiled: Any) -> float:
     work.reset()
     start = time.process_time()
     work.step(compiled)
     return time.process_time() - start
 
 
-def peak_bytes(work: Work, compiled: Any) -> int:
+def peak_bytes(work: Work | Setup, compiled: Any) -> int:
     work.reset()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work.step(compiled)
-        work.zero_grad()
+        work.reset()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def compare(works: dict[str, Work], rounds: int) -> None:
+def compare(works: dict[str, Work | Setup], rounds: int) -> None:
     steps = {method: (work, compile_with(method, work)) for method, work in works.items()}
     methods = list(steps)
     for method in methods * 2:
@@ -64,23 +62,14 @@ def compare(works: dict[str, Work], rounds: int) -> None:
         )
 
 
-def time_guards(work: Work) -> None:
-    """All that refold.compile does in a call before the compiled code runs."""
-    compiled = Compiled(work, Options("eager", None, None, None, True, False, 8, None))
-    work.step(compiled)
-
-    def look_up() -> None:
-        call = Call(work, (work.ids,), {})
-        assert compiled._cache.find(call.settings, call)
-
-    with torch.set_grad_enabled(work.training):
-        best = min(timeit.repeat(look_up, number=100)) / 100
-    print(f"  guards: {best * 1e6:.0f} microseconds, for {len(work.state_dict())} weights")
+def measure(kind: str, model: tuple, methods: list[str], rounds: int) -> None:
+    torch._dynamo.reset()
+    compare({method: make_work(kind, *model) for method in methods}, rounds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
+    parser.add_argument("--work", nargs="+", choices=(*WORK, *SETUPS), default=WORK)
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--architecture", default="llama", help="a model_type of transformers")
     parser.add_argument("--layers", type=int, default=4)
@@ -92,9 +81,7 @@ def main() -> None:
     model = (options.layers, options.width, options.batch, options.tokens, options.architecture)
     for kind in options.work:
         print(f"{kind}, {options.layers} layers of width {options.width}", flush=True)
-        torch._dynamo.reset()
-        compare({method: Work(kind, *model) for method in options.methods}, options.rounds)
-        time_guards(Work(kind, *model))
+        on_each_rank(kind, functools.partial(measure, kind, model, options.methods, options.rounds))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,11 @@ target_include_directories(${nanobind_library} BEFORE PRIVATE ${NB_DIR}/ext/robi
 target_compile_definitions(refold_python PRIVATE REFOLD_VERSION="${PROJECT_VERSION}")
 refold_set_options(refold_python)
 refold_compile_by_folder(refold_python)
+# nanobind optimises for size, and each compiled call waits for these.
+set_source_files_properties(src/state/guards.cpp PROPERTIES
+  COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2;-fno-plt>")
 set_target_properties(refold_python PROPERTIES OUTPUT_NAME _core)
-target_link_libraries(refold_python PRIVATE refold_tools tsl::robin_map)
+target_link_libraries(refold_python PRIVATE refold_tools tsl::robin_map ${CMAKE_DL_LIBS})
 # PyTorch has its own fmt and C++ runtime, whose symbols must not meet ours.
 file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit_*; local: *; };\n")
 target_link_options(refold_python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map

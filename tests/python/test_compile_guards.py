@@ -293,3 +293,74 @@ def test_a_tensor_that_the_call_makes_from_bytes_is_a_constant():
     compiled = refold.compile(function, inner="eager", fullgraph=True, recompile_limit=1)
     for x in torch.randn(3, 2):
         assert_close(compiled(x.clone()), function(x))
+
+
+def _often(change):
+    """The interpreter has faster ways of storing once a line has run many times."""
+
+    def run(model):
+        for _ in range(300):
+            change(model)
+
+    return run
+
+
+class Scaled(torch.nn.Module):
+    shift = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.table = "small", {"a": 1}
+
+    def forward(self, x):
+        return x * len(self.gain) * sum(self.table.values()) + self.shift
+
+
+class Negated(Scaled):
+    def forward(self, x):
+        return -x
+
+
+def _store(model):
+    model.inner.gain = "large one"
+
+
+def _store_plainly(model):
+    model.holder.gain = "large one"
+
+
+LATE_CHANGES = {
+    "attribute": _often(_store),
+    "attribute of a plain object": _often(_store_plainly),
+    "shadowing": lambda model: setattr(model.inner, "shift", 2.0),
+    "class attribute": lambda model: setattr(type(model.inner), "shift", 3.0),
+    "class": lambda model: setattr(model.inner, "__class__", Negated),
+    "whole __dict__": lambda model: setattr(model.holder, "__dict__", {"gain": ""}),
+    "deletion": lambda model: delattr(model.holder, "gain"),
+    "item": lambda model: model.inner.table.update(a=4),
+    "setdefault": lambda model: model.inner.table.setdefault("b", 4),
+    "clear": lambda model: model.inner.table.clear(),
+    "popitem": lambda model: model.inner.table.popitem(),
+    "first hook": lambda model: model.inner.register_forward_hook(lambda *call: call[2] + 5),
+}
+
+
+@pytest.mark.parametrize("change", LATE_CHANGES)
+def test_a_change_after_many_hits(change):
+    """By then, a dict that has not been written is no longer read."""
+
+    class Holder:
+        gain = "of the class"
+
+    class Outer(torch.nn.Module):
+        def forward(self, x):
+            return self.inner(x) + len(self.holder.gain)
+
+    model, x = Outer(), torch.ones(2)
+    model.inner, model.holder = type("Own", (Scaled,), {})(), Holder()
+    model.holder.gain = "small"
+    compiled = refold.compile(model, inner="eager", fullgraph=True)
+    before = [compiled(x) for _ in range(5)]
+    LATE_CHANGES[change](model)
+    assert not torch.equal(model(x), before[-1])
+    torch.testing.assert_close([compiled(x) for _ in range(4)], [model(x)] * 4)

@@ -21,11 +21,11 @@ const SymbolPattern* SymbolPatterns::find(const Argument& value) {
   const auto [entry, is_new] = patterns_.try_emplace(
       {canonical.kind(), canonical.is_tensor() ? static_cast<uint32_t>(canonical.tensor().meta)
                                                : static_cast<uint32_t>(canonical.expr())});
-  if (is_new) entry->second = blanked(spelled(canonical));
+  if (is_new) entry->second = blanked(printed(canonical));
   return &entry->second;
 }
 
-std::string SymbolPatterns::spelled(const Argument& value) const {
+std::string SymbolPatterns::printed(const Argument& value) const {
   if (!value.is_tensor())
     return fmt::format("{}:{}", static_cast<int>(value.kind()), shapes_.to_string(value.expr()));
   TensorMeta rest = shapes_.context().meta(value.tensor().meta);

@@ -24,7 +24,7 @@ class SymbolPatterns {
   const SymbolPattern* find(const Argument& value);
 
  private:
-  std::string spelled(const Argument& value) const;
+  std::string printed(const Argument& value) const;
   SymbolPattern blanked(std::string_view text) const;
 
   ShapeEnv& shapes_;

@@ -127,7 +127,9 @@ class _Capture:
         if id(value) in session.found.originals:
             return epilogue.values([session.found.originals[id(value)]], "")[0]
         if issubclass(kind, _SYMBOLIC):
-            step = self._from_symbols(epilogue, session.recorder.spell_scalar(value.node.number))
+            step = self._from_symbols(
+                epilogue, session.recorder.scalar_to_python(value.node.number)
+            )
             return self._output(epilogue, value) if step is None else step
         if kind is tensors.TracedTensor:
             return self._output(epilogue, value)
@@ -207,7 +209,7 @@ class _Capture:
     def _check_autograd(self) -> dict[int, list[int]]:
         """Returns the metadata of the tensors in each storage that has been written."""
         recorder, written = self.session.recorder, collections.defaultdict(list)
-        needs_grad = functools.cache(lambda meta: recorder.store.spell_meta(meta)[5])
+        needs_grad = functools.cache(lambda meta: recorder.store.meta_to_python(meta)[5])
         may_train = any(scope.grad_enabled for scope in self.session.scopes.numbers)
         for tensor in recorder.tensors() if may_train or recorder.input_write_count() else ():
             if id(tensor) in self.session.found.stand_ins:
@@ -230,7 +232,7 @@ class _Capture:
         if not written:
             return
         inputs, nodes, _ = program.graph(program.root)
-        needs_grad = functools.cache(lambda meta: program.store.spell_meta(meta)[5])
+        needs_grad = functools.cache(lambda meta: program.store.meta_to_python(meta)[5])
         shared = collections.Counter(value.storage for value in inputs if value.meta >= 0)
         if any(shared[storage] > 1 for storage in written):
             self.session.cannot_follow("a write to an input that shares its memory with another")

@@ -52,7 +52,7 @@ def _summarise(
         numbers[value] = len(numbers)
         if value.meta >= 0 and value.meta not in metas:
             metas[value.meta] = len(metas)
-            parts.append(store.spell_meta(value.meta))
+            parts.append(store.meta_to_python(value.meta))
         storage = storages.setdefault(value.storage, len(storages))
         parts.append((metas.get(value.meta), storage, value.scalar))
 

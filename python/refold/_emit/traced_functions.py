@@ -11,12 +11,13 @@ from torch import fx
 from torch.nn.attention import SDPBackend
 
 from refold import _core
-from refold._emit import backward_passes
+from refold._emit import backward_passes, flex_attention
 from refold._emit.emitter import FunctionEmitter, Graph, Source, append_node
-from refold._emit.graphs import GraphBuilder, Shared, TracedNode, Value
+from refold._emit.graphs import GraphBuilder, Shared, TracedNode, Value, higher_order
 from refold._torch import private
 from refold._trace.custom_gradients import ATTACH, GRADIENT_OF
 from refold._trace.fakes import Fakes
+from refold._trace.flex_attention import FLEX, FLEX_ARGUMENT
 from refold._trace.scopes import Checkpoint, Scope
 
 
@@ -106,9 +107,41 @@ class FunctionBuilder(GraphBuilder, FunctionEmitter):
 
     def _add_call_of_graphs(self, node: TracedNode) -> None:
         body = self._shared.graph(node.kwargs[0])
-        if not body.nodes or getattr(body.nodes[-1], "target", None) is not ATTACH:
+        last = getattr(body.nodes[-1], "target", None) if body.nodes else None
+        if last is ATTACH:
+            self._add_custom_gradient(node, body)
+        elif last is FLEX:
+            self._add_flex_attention(node, body)
+        else:
             super()._add_call_of_graphs(node)
-            return
+
+    def _add_flex_attention(self, node: TracedNode, body: Graph) -> None:
+        *nodes, flex = body.nodes
+        meta, captured = self._meta(node.site), self.argument(node.args[1])
+        given = [it.results[0] for it in nodes if it.target is FLEX_ARGUMENT]
+        functions, buffers = [], []
+        for taken, answer in zip((given, given[1:]), flex.args[-1], strict=True):
+            builder = _BodyBuilder(self._shared, {})
+            for value in (*taken, *body.inputs, *given[: -len(taken)]):
+                builder.values[value] = builder.placeholder()
+                builder._set_value(builder.values[value].meta, value)
+            for inner in nodes:
+                if inner.target is not FLEX_ARGUMENT:
+                    builder.add_node(inner)
+            builder.graph.output(builder.argument(answer))
+            kept = flex_attention.as_function(builder.graph, len(taken))
+            name = self._shared.numbered("flex_function")
+            self.attributes[name] = builder.module()
+            functions.append(self._refer_to(name, meta))
+            buffers.append(tuple(captured[at] for at in kept))
+
+        def outer(value: Any) -> Any:
+            return captured[body.inputs.index(value)] if type(value) is Value else value
+
+        args = flex_attention.arguments(flex.args, outer, functions, buffers)
+        self._unpack(self._add(higher_order.flex_attention, args, {}, meta), node.results)
+
+    def _add_custom_gradient(self, node: TracedNode, body: Graph) -> None:
         name, meta = self._shared.numbered("backward"), self._meta(node.site)
         self.attributes[name] = self._backward_of(body)
         operands = self._refer_to(name, meta), *self.argument(node.args[1])

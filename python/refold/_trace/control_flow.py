@@ -74,6 +74,11 @@ class ControlFlow:
         branches = (self._body(lambda f=f: f(*operands), results) for f in (if_true, if_false))
         return results.rebuild(self._record(self._recorder.cond, predicate, *branches))
 
+    def in_one_piece(self, body: Callable[[], Any], alike: Callable[[], Any]) -> Any:
+        """A `cond` that is never run as one, and keeps the planner out of `body`."""
+        predicate = torch.ones((), dtype=torch.bool, device="cpu")
+        return self.cond(None, (predicate, body, alike, ()), {})
+
     def while_loop(self, _op: object, args: tuple, _kwargs: dict) -> Any:
         condition, body, carried, additional = args
         results = _Results((*_TRACED, int))

@@ -68,7 +68,7 @@ class CustomGradients:
 
         def state() -> list[Any]:
             values = [*held, *(_core.read_field(_CONTENTS, cell) for cell in cells)]
-            tensors = (self._shown(it) for it in values if isinstance(it, Tensor))
+            tensors = (self._session.shown(it) for it in values if isinstance(it, Tensor))
             return [*map(id, values), *(self._recorder.facts(it)[2] for it in tensors)]
 
         names = set(code.co_names) if code else set()
@@ -82,15 +82,11 @@ class CustomGradients:
             if is_written or session.run(state) != before:
                 session.cannot_follow("a backward pass that reads what the call changes after it")
 
-    def _shown(self, tensor: Tensor) -> Tensor:
-        tensor.dim()
-        return self._session.found.stand_ins.get(id(tensor), tensor)
-
     def _like(self, tensor: Tensor, requires_grad: bool) -> tuple:
         """A result for the recorder: new memory, laid out as `clone` would."""
         with torch.no_grad():
             copy = tensor.clone()
-        meta = tensors.Meta(*self._recorder.store.spell_meta(self._recorder.facts(copy)[0]))
+        meta = tensors.Meta(*self._recorder.store.meta_to_python(self._recorder.facts(copy)[0]))
         return meta._replace(requires_grad=requires_grad), -1
 
     def _attach(
@@ -98,7 +94,10 @@ class CustomGradients:
     ) -> list[Tensor]:
         """`backward` takes the gradients of `outputs`, and gives one or None for each input."""
         session, assume = self._session, self._recorder.assume
-        outputs, inputs = list(map(self._shown, outputs)), list(map(self._shown, inputs))
+        outputs, inputs = (
+            list(map(self._session.shown, outputs)),
+            list(map(self._session.shown, inputs)),
+        )
         results = [self._like(it, True) for it in outputs]
 
         def with_backward() -> list[Tensor]:
@@ -112,14 +111,13 @@ class CustomGradients:
                 found = backward(*given)
             pairs = [(it, own) for it, own in zip(inputs, found, strict=True) if own is not None]
             pairs += [(it, None) for it, own in zip(inputs, found, strict=True) if own is None]
-            gradients = [self._shown(own) for _, own in pairs if own is not None]
+            gradients = [self._session.shown(own) for _, own in pairs if own is not None]
             return assume(ATTACH, (outputs, [it for it, _ in pairs], gradients), {}, results)
 
         def without() -> list[Tensor]:
             return assume(ATTACH, (outputs, inputs, []), {}, results)
 
-        predicate = torch.ones((), dtype=torch.bool, device="cpu")
-        return session.control_flow.cond(None, (predicate, with_backward, without, ()), {})
+        return session.control_flow.in_one_piece(with_backward, without)
 
     def apply(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = self._session

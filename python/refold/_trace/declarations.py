@@ -87,7 +87,7 @@ class Declarations:
         self._names: dict[str, str] = {}
         self._problems: list[str] = []
 
-    def spell_steps(self) -> None:
+    def freeze_steps(self) -> None:
         """Once all guards are known, and before the recorder closes."""
         self.steps = {(function, *map(str, rest)): None for function, *rest in self.steps}
 

@@ -97,11 +97,11 @@ class Fakes:
         with self.shape_env.suppress_guards():
             return expressions.evaluate(text, self.symbol)
 
-    def value(self, spelled: Any) -> Any:
-        return self.scalar(spelled) if type(spelled) is str else spelled
+    def value(self, described: Any) -> Any:
+        return self.scalar(described) if type(described) is str else described
 
     def _describe(self, number: int) -> Meta:
-        meta = Meta(*self._store.spell_meta(number))
+        meta = Meta(*self._store.meta_to_python(number))
         return meta._replace(
             sizes=tuple(map(self.value, meta.sizes)),
             strides=tuple(map(self.value, meta.strides)),

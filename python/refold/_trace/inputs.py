@@ -164,7 +164,7 @@ class Inputs:
         twins = {}
         for at, original in enumerate(self.all[len(self.all) - len(leaves) :]):
             if isinstance(leaves[at], torch.Tensor):
-                meta = self._recorder.store.spell_meta(self._recorder.facts(leaves[at])[0])
+                meta = self._recorder.store.meta_to_python(self._recorder.facts(leaves[at])[0])
                 name = self._unique(original.name)
                 self.all.append(Input(InputKind.USER_INPUT, name, original.example))
                 leaves[at], twins[name] = (

@@ -87,7 +87,7 @@ class FakeKernels:
                     return session.batching.shadows[id(value)]
                 return fakes.tensor(*self._recorder.facts(value)[:2], storages)
             if isinstance(value, _SYMBOLIC):
-                return fakes.value(self._recorder.spell_scalar(value.node.number))
+                return fakes.value(self._recorder.scalar_to_python(value.node.number))
             return value
 
         layouts_are_known = all(
@@ -124,27 +124,27 @@ class FakeKernels:
                     kwargs.get(parameter.name) for parameter in schema.arguments[len(args) :]
                 ]
                 results = results if schema.returns else []
-            spelled = [self._spell_result(op, result, passed, fakes) for result in results]
-            guards = [self._spell(guard.expr, fakes) for guard in env.guards[guards_before:]]
+            described = [self._describe_result(op, result, passed, fakes) for result in results]
+            guards = [self._text_of(guard.expr, fakes) for guard in env.guards[guards_before:]]
         for guard in guards:
             self._recorder.scalar_node(guard).expect_true()
-        return spelled, results
+        return described, results
 
-    def _spell_result(self, op: Any, result: Any, passed: list[Any], fakes: Fakes) -> Any:
-        def spell(value: Any) -> Any:
-            return self._spell(value.node.expr, fakes) if isinstance(value, _SYMBOLIC) else value
+    def _describe_result(self, op: Any, result: Any, passed: list[Any], fakes: Fakes) -> Any:
+        def to_python(value: Any) -> Any:
+            return self._text_of(value.node.expr, fakes) if isinstance(value, _SYMBOLIC) else value
 
         if not isinstance(result, torch.Tensor):
             if isinstance(result, str):
                 self._session.cannot_follow(f"{op}, which returns a string")
-            return spell(result)
+            return to_python(result)
         if result.layout is not torch.strided or result.is_nested or result.is_quantized:
             self._session.cannot_follow(f"{op}, which returns a tensor that is not dense")
         meta = tensors.meta_of(result)
         meta = meta._replace(
-            sizes=tuple(map(spell, meta.sizes)),
-            strides=tuple(map(spell, meta.strides)),
-            offset=spell(meta.offset),
+            sizes=tuple(map(to_python, meta.sizes)),
+            strides=tuple(map(to_python, meta.strides)),
+            offset=to_python(meta.offset),
         )
         shares = [_is_alias(result, argument) for argument in passed]
         if any(
@@ -153,7 +153,7 @@ class FakeKernels:
             self._session.cannot_follow(f"{op}, whose result aliases an item of a list")
         return meta, shares.index(True) if any(shares) else -1
 
-    def _spell(self, expression: sympy.Basic, fakes: Fakes) -> str:
+    def _text_of(self, expression: sympy.Basic, fakes: Fakes) -> str:
         """In our symbols' names. One that the kernel has made becomes a new symbol of ours."""
         names = {value.node.expr: name for name, value in fakes.symbols.items()}
         for symbol in expression.free_symbols - names.keys():

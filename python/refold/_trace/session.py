@@ -97,7 +97,7 @@ class Session:
         self._is_running = False
 
     def close(self) -> None:
-        self.inputs.declarations.spell_steps()
+        self.inputs.declarations.freeze_steps()
         for part in (self.recorder, self.numbers, self.watch, self.walk):
             part.close()
         # Its parts refer to each other, and nothing is to wait for the collector.

@@ -17,6 +17,17 @@ def value_of(size: Any) -> Any:
     return size.node.pytype(size.node.guard_int())
 
 
+def any_depends_on_data(original: Callable[[Any], bool], value: Any) -> bool:
+    """For `has_free_unbacked_symbols`, which would look for SymPy's expressions."""
+    if isinstance(value, torch.Tensor | tuple | list):
+        parts = value.shape if isinstance(value, torch.Tensor) else value
+        return any(any_depends_on_data(original, it) for it in parts)
+    if isinstance(value, Varying):
+        return False
+    node = getattr(value, "node", None)
+    return not node.has_hint() if type(node) is SizeNode else original(value)
+
+
 def _inherited(size: Any, name: str) -> Any:
     return getattr(super(type(size), size), name)
 

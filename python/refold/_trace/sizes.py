@@ -106,7 +106,7 @@ class SizeNode(SymNode):
         return self.shape_env._refuse(f"code that looks inside a symbolic size, for {name}")
 
     def __repr__(self) -> str:
-        return str(self.recorder.spell_scalar(self.number))
+        return str(self.recorder.scalar_to_python(self.number))
 
     __str__ = _graph_repr = __repr__
     __hash__ = object.__hash__

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental import symbolic_shapes
 
 from refold import _core
 from refold._state import code_levels
@@ -17,7 +18,15 @@ from refold._state.effects import Output
 from refold._state.natives import Kind
 from refold._state.queries import Queries
 from refold._torch import private
-from refold._trace import caught_errors, patches, size_objects, stacks, tensors, varying
+from refold._trace import (
+    caught_errors,
+    flex_attention,
+    patches,
+    size_objects,
+    stacks,
+    tensors,
+    varying,
+)
 from refold._trace.caught_errors import CaughtErrors
 from refold._trace.checkpoints import Checkpoints
 from refold._trace.custom_gradients import CustomGradients
@@ -80,7 +89,7 @@ class StrictSession(Session):
         self.draws = ImpossibleDraws(self.recorder)
         self._checkpoints = Checkpoints(self)
         self._attention = tuple(private.attention_kernels())
-        self._queries = Queries(self.watch, lambda key: varying.replaced(key, self._as_key))
+        self._queries = Queries(self.watch, lambda key: varying.replaced(key, self.as_plain))
         self.effects = Output(self.watch, self._queries, self._frozen)
         # Each real tensor whose `data` has been assigned.
         self.given_data: dict[int, Tensor] = {}
@@ -107,6 +116,7 @@ class StrictSession(Session):
         self.handlers[Tensor.data.__set__] = self._set_data
         self.handlers[Tensor.__format__] = self._format
         self.handlers[torch.ops.higher_order.invoke_subgraph] = self._inline_region
+        flex_attention.FlexAttention(self)
 
     def _watch_code(self) -> None:
         on_start = self.watch.on_start
@@ -128,19 +138,21 @@ class StrictSession(Session):
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
+        handlers: dict[Any, Callable[..., Any]] = {
+            private.checkpoint(): self._checkpoints.call,
+            private.choose_attention_kernels: self._choose_attention,
+            torch.compile: self._compile_inside,
+            torch.compiler.is_dynamo_compiling: flex_attention.takes_compiled_path,
+            symbolic_shapes.has_free_unbacked_symbols: size_objects.any_depends_on_data,
+            **dict.fromkeys(size_objects.INITIALISERS, size_objects.initialise),
+        }
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._queries.following_memos())
             stack.enter_context(self.effects.noting())
             stack.enter_context(hooked(private.FunctionBase, "apply", self.gradients.apply))
-            stack.enter_context(
-                diverted(private.checkpoint(), self._checkpoints.call, self._is_own)
-            )
-            stack.enter_context(
-                diverted(private.choose_attention_kernels, self._choose_attention, self._is_own)
-            )
             stack.callback(self._restore_attention)
-            for initialiser in size_objects.INITIALISERS:
-                stack.enter_context(diverted(initialiser, size_objects.initialise, self._is_own))
+            for function, handler in handlers.items():
+                stack.enter_context(diverted(function, handler, self._is_own))
             stack.enter_context(super().intercepting())
             yield
 
@@ -164,6 +176,11 @@ class StrictSession(Session):
         varies = self._draft.varies(path, value) or is_marked
         return self.numbers.new(path, value, node) if varies else None
 
+    def shown(self, tensor: Tensor) -> Tensor:
+        """What stands for it in the trace. A use of it makes it an input."""
+        tensor.dim()
+        return self.found.stand_ins.get(id(tensor), tensor)
+
     def has_stand_ins(self) -> bool:
         return bool(self.numbers.count or self.found.symbols)
 
@@ -177,7 +194,7 @@ class StrictSession(Session):
             self.cannot_follow("an assignment to a tensor's data")
         self.fix_numbers("native code takes a tensor whose sizes vary")
 
-    def _as_key(self, value: Any) -> Any:
+    def as_plain(self, value: Any) -> Any:
         if type(value) is tensors.TracedTensor:
             raise LookupError
         is_size = self.is_size(value) or issubclass(type(value), torch.SymFloat | torch.SymBool)
@@ -231,6 +248,12 @@ class StrictSession(Session):
             now = tuple(private.attention_kernels())
             chosen = None if now == self._attention else now
             self.scopes.move_to(self.scopes.current._replace(attention=chosen))
+
+    def _compile_inside(self, _original: Any, model: Any = None, **_options: Any) -> Any:
+        """A function is compiled with the rest of the call."""
+        if isinstance(model, nn.Module):
+            self.cannot_follow("a call of torch.compile that wraps a module")
+        return functools.partial(self._compile_inside, None) if model is None else model
 
     def _restore_attention(self) -> None:
         if self.scopes.current.attention is not None:

@@ -63,6 +63,7 @@ Guards::Guards(const Footprint& footprint, const std::vector<NodeId>& wanted, nb
                       static_cast<uint32_t>(items_.size()), 0, nullptr, 0});
   for (const Footprint::Record& record : footprint.records_) add_record(footprint, record, kept);
   last_.resize(expected_.size());
+  memos_.resize(records_.size());
 }
 
 void Guards::add_item(const Footprint::Item& item, bool is_followed, nb::list& kept) {
@@ -256,6 +257,50 @@ class Guards::Check {
            });
   }
 
+  bool entries_hold(Record::Kind kind, std::span<const Item> items, PyObject* dict) {
+    if (kind == Record::Kind::listed) return listed_hold(items, dict);
+    return kind == Record::Kind::named ? named_hold(items, dict) : dict_holds(items, dict);
+  }
+
+  // The dict's values are the same objects. An instance may have been given another class.
+  bool bind_again(const Memo& memo) {
+    for (const Held& held : memo.held) {
+      if (held.emptiness.holds() && now_[held.node] == nullptr) {
+        now_[held.node] = held.object;
+      } else if (!bind(held.node, held.object, guards_.items_[held.item])) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  void remember(Memo& memo, const Record& record) const {
+    memo.held.clear();
+    for (uint32_t at = record.begin; at < record.end; ++at) {
+      const Item& item = guards_.items_[at];
+      for (const NodeId node : {item.key_node, item.node}) {
+        if (node == no_node || (!item.is_followed && node == item.node)) continue;
+        const bool is_empty = guards_.expected_[node].is_empty_dict && PyDict_Size(now_[node]) == 0;
+        memo.held.push_back({now_[node], node, at, is_empty ? DictWatch(now_[node]) : DictWatch()});
+      }
+    }
+  }
+
+  bool holds_or_is_unchanged(const Record& record, std::span<const Item> items, PyObject* dict) {
+    Memo& memo = guards_.memos_[&record - guards_.records_.data()];
+    const bool is_same_dict = std::exchange(memo.dict, dict) == dict;
+    if (is_same_dict && memo.watch.holds()) return bind_again(memo);
+    memo.watch = {};
+    // A dict that is new in each call is not worth a watch.
+    const DictWatch watch = is_same_dict ? DictWatch(dict) : DictWatch();
+    if (!entries_hold(record.kind, items, dict)) return false;
+    if (watch.holds() && memo.dict == dict) {
+      remember(memo, record);
+      memo.watch = watch;
+    }
+    return true;
+  }
+
   bool holds(const Record& record, const nb::tuple& arguments) {
     const auto items =
         std::span<const Item>(guards_.items_).first(record.end).subspan(record.begin);
@@ -267,9 +312,9 @@ class Guards::Check {
         const nb::object& found = held_.emplace_back(read_field(record.read, owner));
         return value_holds(items[0], found.ptr());
       }
-      case Record::Kind::listed: return listed_hold(items, owner);
-      case Record::Kind::named: return named_hold(items, owner);
-      case Record::Kind::dict: return dict_holds(items, owner);
+      case Record::Kind::listed:
+      case Record::Kind::named:
+      case Record::Kind::dict: return holds_or_is_unchanged(record, items, owner);
       case Record::Kind::iterated: return iterated_hold(record, items, owner);
     }
     return false;

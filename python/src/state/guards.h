@@ -6,6 +6,7 @@
 
 #include <tsl/robin_map.h>
 
+#include "dict_watch.h"
 #include "footprint.h"
 
 namespace refold::python::state {
@@ -51,6 +52,22 @@ class Guards {
     uint32_t step;
   };
 
+  /// An object that a dict held when its record last passed.
+  struct Held {
+    PyObject* object;
+    NodeId node;
+    uint32_t item;
+    /// Only for an empty dict, which then need not be read either.
+    DictWatch emptiness;
+  };
+
+  /// While `watch` holds, the dict of a record is not read again.
+  struct Memo {
+    PyObject* dict = nullptr;
+    DictWatch watch{};
+    std::vector<Held> held{};
+  };
+
   class Check;
 
   void add_record(const Footprint& footprint, const Footprint::Record& record, nb::list& kept);
@@ -61,6 +78,8 @@ class Guards {
   std::vector<PyObject*> classes_;
   std::vector<Item> items_;
   std::vector<Record> records_;
+  /// By record.
+  std::vector<Memo> memos_;
   std::vector<NodeId> wanted_;
   std::vector<Step> steps_;
   std::vector<nb::object> argument_labels_;

@@ -57,7 +57,7 @@ void bind_recorder(nb::module_& module) {
       .def("add_scalar_input", &Recorder::add_scalar_input)
       .def("scalar_node", &Recorder::scalar_node)
       .def("compute", &Recorder::compute)
-      .def("spell_scalar", &Recorder::spell_scalar)
+      .def("scalar_to_python", &Recorder::scalar_to_python)
       .def("known", &Recorder::known)
       .def("hint", &Recorder::hint)
       .def("guard", &Recorder::guard, "number"_a, "otherwise"_a.none())
@@ -75,7 +75,7 @@ void bind_tracing(nb::module_& module) {
       nb::steal(PyErr_NewException("refold.TraceError", module.attr("Error").ptr(), nullptr));
   const nb::class_<Value> recorded(module, "Recorded");
   nb::class_<TraceStore>(module, "TraceStore")
-      .def("spell_meta", &TraceStore::spell_meta)
+      .def("meta_to_python", &TraceStore::meta_to_python)
       .def("cache_counts",
            [](TraceStore& store) {
              const CacheStats counts = store.mode.cache().stats();

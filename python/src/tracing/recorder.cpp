@@ -303,7 +303,7 @@ nb::object Recorder::assume(nb::handle target, const nb::tuple& args, nb::handle
   std::vector<Return> returns;
   for (const nb::handle result : results) {
     const bool is_tensor = nb::isinstance<nb::tuple>(result);
-    given.push_back(is_tensor ? store_->mode.tensor(store_->parse_meta(nb::tuple(result[0])))
+    given.push_back(is_tensor ? store_->mode.tensor(store_->meta_from_python(nb::tuple(result[0])))
                               : store_->parse(result));
     returns.push_back({"Any", is_tensor ? nb::cast<int>(result[1]) : -1});
   }
@@ -503,7 +503,7 @@ nb::handle Recorder::tensor_factory(MetaId meta) {
 nb::object Recorder::add_tensor_input(const std::string& name, nb::handle tensor,
                                       const nb::tuple& meta, int64_t storage_key) {
   require_open();
-  FakeTensor example = store_->mode.tensor(store_->parse_meta(meta));
+  FakeTensor example = store_->mode.tensor(store_->meta_from_python(meta));
   example.storage = input_storages_.try_emplace(storage_key, example.storage).first->second;
   const Value value = tracer_.input(name, example);
   if (!tensor.is_none()) {

@@ -52,7 +52,7 @@ class Recorder {
     return tracer_.has_known_layout(binding(tensor).value);
   }
   /// Records a call with these results: for a tensor its metadata and the position of the parameter
-  /// that it aliases, or -1, and for a scalar its spelling.
+  /// that it aliases, or -1, and for a scalar its text.
   nb::object assume(nb::handle target, const nb::tuple& args, nb::handle kwargs,
                     const nb::list& results);
 
@@ -84,11 +84,13 @@ class Recorder {
   // Symbolic scalars, which Python knows by number. See recorder_scalars.cpp.
   void add_symbol(const std::string& name, std::optional<int64_t> hint, int64_t min, int64_t max,
                   bool is_float);
-  nb::object add_scalar_input(const std::string& name, nb::handle spelled);
+  nb::object add_scalar_input(const std::string& name, nb::handle described);
   /// The node for a Python number or for the text of an expression.
-  nb::object scalar_node(nb::handle spelled);
+  nb::object scalar_node(nb::handle described);
   nb::object compute(nb::handle target, const nb::args& numbers);
-  nb::object spell_scalar(size_t number) { return store_->spell(scalars_.at(number).value); }
+  nb::object scalar_to_python(size_t number) {
+    return store_->to_python(scalars_.at(number).value);
+  }
   /// The value if it is proved, or else None.
   nb::object known(size_t number);
   std::optional<int64_t> hint(size_t number);

@@ -23,8 +23,8 @@ void Recorder::add_symbol(const std::string& name, std::optional<int64_t> hint, 
   }
 }
 
-nb::object Recorder::add_scalar_input(const std::string& name, nb::handle spelled) {
-  const Argument example = store_->parse(spelled);
+nb::object Recorder::add_scalar_input(const std::string& name, nb::handle described) {
+  const Argument example = store_->parse(described);
   recipes_.add_value(example, tracer_.input(name, example), true);
   return scalar_object(example);
 }
@@ -62,9 +62,9 @@ nb::object Recorder::scalar_object(const Argument& value) {
   return scalar.object;
 }
 
-nb::object Recorder::scalar_node(nb::handle spelled) {
+nb::object Recorder::scalar_node(nb::handle described) {
   require_open();
-  return scalars_[intern_scalar(store_->parse(spelled))].node;
+  return scalars_[intern_scalar(store_->parse(described))].node;
 }
 
 nb::object Recorder::compute(nb::handle target, const nb::args& numbers) {

@@ -22,43 +22,46 @@ FakeMode& TraceStore::set_settings(const nb::tuple& settings) {
   return mode;
 }
 
-nb::object TraceStore::spell(const Argument& scalar) {
+nb::object TraceStore::to_python(const Argument& scalar) {
   ShapeEnv& shapes = mode.shapes();
   const bool stays = !scalar.is_symbolic_scalar() || shapes.depends_on_data(scalar.expr());
   const Argument now = stays ? scalar : shapes.canonical(scalar);
   return now.is_symbolic_scalar() ? nb::cast(shapes.to_string(now.expr())) : constants.object(now);
 }
 
-nb::tuple TraceStore::spell_meta(uint32_t id) {
-  return describe(MetaId{id}, [this](SymInt size, bool) { return spell(size); });
+nb::tuple TraceStore::meta_to_python(uint32_t id) {
+  return describe(MetaId{id}, [this](SymInt size, bool) { return to_python(size); });
 }
 
-Argument TraceStore::parse(nb::handle spelled) {
-  if (!nb::isinstance<nb::str>(spelled)) return constants.known(spelled);
+Argument TraceStore::parse(nb::handle described) {
+  if (!nb::isinstance<nb::str>(described)) return constants.known(described);
   ShapeEnv& shapes = mode.shapes();
-  return parse_expression(nb::cast<std::string_view>(spelled), shapes, [&](std::string_view name) {
-    const Symbol* const symbol = shapes.find_symbol(name);
-    if (symbol == nullptr) throw FormatError(fmt::format("there is no symbol {}", name));
-    return symbol->is_float ? Argument(SymFloat{symbol->value.expr()}) : Argument(symbol->value);
-  });
+  return parse_expression(nb::cast<std::string_view>(described), shapes,
+                          [&](std::string_view name) {
+                            const Symbol* const symbol = shapes.find_symbol(name);
+                            if (symbol == nullptr)
+                              throw FormatError(fmt::format("there is no symbol {}", name));
+                            return symbol->is_float ? Argument(SymFloat{symbol->value.expr()})
+                                                    : Argument(symbol->value);
+                          });
 }
 
-MetaId TraceStore::parse_meta(const nb::tuple& spelled) {
+MetaId TraceStore::meta_from_python(const nb::tuple& described) {
   const auto integers = [&](nb::handle items) {
     std::vector<SymInt> values;
     for (const nb::handle item : items) values.push_back(parse(item).sym_int());
     return values;
   };
-  const std::vector<SymInt> sizes = integers(spelled[2]);
-  const std::vector<SymInt> strides = integers(spelled[3]);
-  return context.intern(TensorMeta{.dtype = parse(spelled[0]).dtype(),
-                                   .device = parse(spelled[1]).device(),
-                                   .requires_grad = nb::cast<bool>(spelled[5]),
-                                   .conjugate = nb::cast<bool>(spelled[6]),
-                                   .negative = nb::cast<bool>(spelled[7]),
+  const std::vector<SymInt> sizes = integers(described[2]);
+  const std::vector<SymInt> strides = integers(described[3]);
+  return context.intern(TensorMeta{.dtype = parse(described[0]).dtype(),
+                                   .device = parse(described[1]).device(),
+                                   .requires_grad = nb::cast<bool>(described[5]),
+                                   .conjugate = nb::cast<bool>(described[6]),
+                                   .negative = nb::cast<bool>(described[7]),
                                    .sizes = sizes,
                                    .strides = strides,
-                                   .offset = parse(spelled[4]).sym_int()});
+                                   .offset = parse(described[4]).sym_int()});
 }
 
 nb::list TraceStore::symbols() {

@@ -61,7 +61,7 @@ class TraceStore {
   FakeMode& set_settings(const nb::tuple& settings);
   /// A Python number, or the text of an expression. Replaced symbols are substituted, unless the
   /// value depends on data: an assert about it holds only from the assert on.
-  nb::object spell(const Argument& scalar);
+  nb::object to_python(const Argument& scalar);
   /// `(dtype, device, sizes, strides, offset, requires_grad, conjugate, negative)`, with `size`
   /// applied to each integer.
   template <class Convert>
@@ -75,11 +75,11 @@ class TraceStore {
                           nb::tuple(sizes), nb::tuple(strides), size(meta.offset, true),
                           meta.requires_grad, meta.conjugate, meta.negative);
   }
-  nb::tuple spell_meta(uint32_t id);
-  /// The inverse of `spell`. It also reads SymPy's `srepr`.
-  Argument parse(nb::handle spelled);
-  /// The inverse of `spell_meta`.
-  MetaId parse_meta(const nb::tuple& spelled);
+  nb::tuple meta_to_python(uint32_t id);
+  /// The inverse of `to_python`. It also reads SymPy's `srepr`.
+  Argument parse(nb::handle described);
+  /// The inverse of `meta_to_python`.
+  MetaId meta_from_python(const nb::tuple& described);
 
   /// `(name, hint, min, max, is_float)` for each symbol, with the range that is known now.
   nb::list symbols();

@@ -22,7 +22,7 @@ class GraphReader {
         value.meta = static_cast<uint32_t>(fake.tensor().meta);
         value.storage = static_cast<uint64_t>(fake.tensor().storage);
       } else {
-        value.scalar = store.spell(fake);
+        value.scalar = store.to_python(fake);
       }
       values_.push_back(nb::cast(std::move(value)));
     }

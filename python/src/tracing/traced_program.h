@@ -13,10 +13,10 @@ namespace refold::python {
 struct TracedValue {
   /// Its name in the graph; an input of the root has the one that it was added under.
   std::string name;
-  /// For a tensor, the argument of `TraceStore::spell_meta`, and otherwise -1.
+  /// For a tensor, the argument of `TraceStore::meta_to_python`, and otherwise -1.
   int64_t meta = -1;
   uint64_t storage = 0;
-  /// For anything else, as `TraceStore::spell` gives it.
+  /// For anything else, as `TraceStore::to_python` gives it.
   nb::object scalar;
   /// It is a number that differs between the calls of its body, and has none of the above.
   bool is_lifted = false;
