@@ -325,5 +325,37 @@ TEST_F(CompileCacheTest, LookupOrCompileGivesTheArtifactWithoutRunningIt) {
   EXPECT_EQ(function.lookup_or_compile(ExampleCall(8)), nullptr);
 }
 
+TEST_F(CompileCacheTest, ADraftFindsItsOwnInputsAndAReuseIsNoCompile) {
+  CompileOptions options;
+  options.recompile_limit = 1;
+  Wrapped function = wrap(options);
+  const ExampleCall example, taller(8);
+  CallInputs found = example;
+  int state = 0;
+  const auto trace = [&](DraftCost cost) {
+    CompileRequest draft = function.draft({});
+    for (const CallInput& input : found.inputs) draft.add_input(input);
+    draft.find_inputs_with(
+        {[&, traced = state](const CallInputs&) { return state == traced ? &found : nullptr; },
+         [](const CallInputs&) { return std::pair(RecompileReason{"state", "value"}, 0.5); }});
+    return function.finish(draft, found, cost);
+  };
+  const auto first = trace(DraftCost::compile);
+  EXPECT_EQ(function.lookup({}), first);
+
+  state = 1;
+  EXPECT_EQ(function.lookup({}), nullptr);
+  EXPECT_THAT(function.draft({}).miss(),
+              ::testing::Optional(::testing::Field(&RecompileReason::input, "state")));
+  EXPECT_NE(trace(DraftCost::reuse), nullptr);
+
+  state = 0;
+  EXPECT_EQ(function.lookup({}), first);
+  found = taller;
+  EXPECT_EQ(function.lookup({}), nullptr);
+  const CapturedLogs limit_warning("");
+  EXPECT_EQ(trace(DraftCost::compile), nullptr);
+}
+
 }  // namespace
 }  // namespace refold

@@ -38,7 +38,7 @@ def _counting(module, call, x):
 def _over_experts(module, call, x):
     result = x.clone()
     for expert in module.routes.unique().tolist():
-        rows = (module.routes == expert).nonzero()[:, 0]
+        rows = (module.routes == expert).nonzero()[:, 0] % len(x)
         result = result.index_add(0, rows, call(x[rows]) * (expert + 1) * 0.2)
     return result
 

@@ -1,5 +1,6 @@
 """Training set-ups that `refold.compile` carries itself, and obstacles that it keeps local."""
 
+import contextlib
 import copy
 import functools
 import random
@@ -215,3 +216,51 @@ def test_a_report_lists_each_obstacle():
     notes = [note for report in reports for note in report.fallbacks if note.startswith("refold")]
     assert ["a draw from" in it for it in notes] == [True, False]
     assert "leaves layers.*.gate to torch.compile" in notes[1]
+
+
+def test_a_write_beneath_a_checkpoint_that_is_not_compiled():
+    """Its second run ends at the last tensor that it saves, which is before a replayed write."""
+
+    def counts(compile):
+        norm = nn.BatchNorm1d(8)
+        x = torch.arange(40.0).view(5, 8).sin().requires_grad_()
+        checkpoint(compile(norm), x, use_reentrant=False).square().sum().backward()
+        return list(norm.buffers()), x.grad
+
+    with pytest.warns(UserWarning, match="Write outside the checkpoint"):
+        got = counts(lambda it: refold.compile(it, inner="aot_eager"))
+    torch.testing.assert_close(got, counts(lambda it: it))
+
+
+def test_hooks_for_saved_tensors_are_guarded():
+    def gradient(run, hooks):
+        x = torch.linspace(0, 1, 7).requires_grad_()
+        with hooks:
+            output = run(x)
+        return torch.autograd.grad(output.sum(), x)
+
+    def function(x):
+        return (x * 3).sin()
+
+    graphs = map(torch.fx.symbolic_trace, (lambda x: x.round(), lambda x: x.clone()))
+    rounding = torch.autograd.graph.saved_tensors_hooks(*graphs)
+    compiled = refold.compile(function, inner="aot_eager")
+    rounded, exact = (gradient(compiled, it) for it in (rounding, contextlib.nullcontext()))
+    torch.testing.assert_close(exact, gradient(function, contextlib.nullcontext()))
+    assert not torch.allclose(rounded[0], exact[0])
+
+
+@pytest.mark.parametrize("ask", [torch.Tensor.retain_grad, lambda it: it.register_hook(print)])
+def test_the_gradient_of_a_result_that_the_call_goes_on_to_use_is_refused(ask):
+    def function(x):
+        hidden = x.sin() * 2
+        return hidden, hidden.cos().sum()
+
+    compiled, x = refold.compile(function, inner="aot_eager"), torch.ones(3, requires_grad=True)
+    hidden, loss = compiled(x)
+    ask(loss)
+    loss.backward()
+    hidden, loss = compiled(x)
+    ask(hidden)
+    with pytest.raises(refold.Error, match="would miss a part of its gradient"):
+        loss.backward()

@@ -309,3 +309,29 @@ def test_another_depth_rank_and_folder_lower_nothing(folder, monkeypatch):
 if __name__ == "__main__":
     with config.patch(WITHOUT_PROBES):
         print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        others = (nn.Sequential(it, nn.Tanh(), nn.SiLU()) for it in (nn.GELU(), nn.Softmax(-1)))
+        self.parts = nn.ModuleList([Layer(), *others, Layer()])
+
+    def forward(self, x):
+        for part in self.parts:
+            x = part(x.clone() if x.sum() > 0 else x)
+        return x
+
+
+@pytest.mark.filterwarnings("ignore:refold runs")
+@pytest.mark.parametrize("trains", [False, True])
+def test_children_beneath_an_obstacle_are_built_together(builds, trains):
+    model, x = Branching(), torch.randn(4, 8)
+    compiled = refold.compile(model)
+    with torch.set_grad_enabled(trains):
+        outputs = [compiled(x) for _ in range(2)]
+    torch.testing.assert_close(outputs, [model(x)] * 2)
+    if trains:
+        builds.clear()
+        outputs[1].square().sum().backward()
+    assert len(builds) == 1

@@ -84,11 +84,7 @@ void RepeatFinder::offer(Candidate candidate, uint32_t period) {
   // A longer match with the same period has fewer copies, and nothing else.
   if (candidate.shared >= candidate.length + 2 * period && period < candidate.shared) return;
   candidate.saving = (count - 1) * weight_at(candidate.first, candidate.length) - count;
-  if (candidate.saving <= 0) return;
-  // What lies between the copies is a function too, so whole periods may be the better choice.
-  if (period > candidate.length)
-    candidate.saving = std::max<int64_t>(candidate.saving - costs_.body_cost, 1);
-  heap_.push_back(candidate);
+  if (candidate.saving > 0) heap_.push_back(candidate);
 }
 
 Repeat RepeatFinder::copies_of(const Candidate& candidate, const std::vector<bool>& taken,
@@ -120,8 +116,13 @@ std::optional<Repeat> RepeatFinder::next(const std::vector<bool>& taken, int64_t
     Candidate candidate = heap_.back();
     heap_.pop_back();
     Repeat repeat = copies_of(candidate, taken, budget);
-    const int64_t saving = weights_.saving(repeat);
+    int64_t saving = weights_.saving(repeat);
     if (saving <= 0) continue;
+    // What lies between the copies is a function too, so whole periods may be the better choice.
+    const auto touch = [&](uint32_t start, uint32_t next) { return start + repeat.length == next; };
+    if (std::ranges::adjacent_find(repeat.starts, touch) == repeat.starts.end()) {
+      saving = std::max<int64_t>(saving - costs_.body_cost, 1);
+    }
     if (heap_.empty() || saving >= std::min(candidate.saving, heap_.front().saving)) return repeat;
     candidate.saving = saving;
     heap_.push_back(candidate);

@@ -14,6 +14,7 @@ _BY_WORDS = {
     "a draw from": Advice("Draw with torch, or draw before the call and pass the result.", False),
     "a try around": Advice("Check the data first, or use the operator's `_ex` form.", False),
     "catches the": Advice("Test for the case, and do not catch its error.", False),
+    "checkpoint whose function writes": Advice("Write outside the checkpoint.", False),
     "depends on data": Advice("Use torch.where or torch.cond to compile it too."),
     "the clock": Advice("Read the clock outside the call."),
     "torch.compiler.disable": Advice("Take the decorator off to compile it too."),

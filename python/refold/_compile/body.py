@@ -17,6 +17,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from refold import _core
+from refold._compile import inner_results
 from refold._compile.boundary import Contract, Promise
 from refold._emit.emitter import Source
 from refold._fx.examples import fingerprint, hint, is_plain_tensor
@@ -96,6 +97,8 @@ class Function:
 
     run: Callable[..., Any]
     guards: str | None
+    # The positions of the results that need a gradient, and that it goes on to use.
+    inner_results: list[int]
 
     def takes(self, integers: list[Any]) -> bool:
         """For a symbolic one, this installs the guards in its own environment."""
@@ -115,6 +118,7 @@ class _Compilation:
         self._emitter = callee.source.emitter(is_driver=False)
         self._inputs: list[Any] = []
         self._is_static: list[bool] = []
+        self._inner_results: list[int] = []
 
     def _new_symbol(self, position: int, outer: Any) -> torch.SymInt:
         shapes, source = self._stand_ins.shapes, private.LocalSource(f"size{position}")
@@ -173,6 +177,8 @@ class _Compilation:
         results = [emitter.value(value) for value in (*graph.outputs, *written)]
         for at in planned.detached_results:
             results[at] = emitter.call(aten.detach.default, results[at])
+        trained = [at for at, it in self._promises().items() if it.requires_grad]
+        self._inner_results = inner_results.find(results, trained)
         emitter.graph.output(tuple(results))
         module = emitter.module()
         private.mark_static_inputs(module, self._is_static)
@@ -208,7 +214,7 @@ class _Compilation:
             planned.separate_results,
             bool({*self._callee.written} - {*planned.written_back}),
         )
-        return Function(contract.run, guards)
+        return Function(contract.run, guards, self._inner_results)
 
 
 def _code_of(module: fx.GraphModule) -> Callable[..., Any]:

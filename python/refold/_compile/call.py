@@ -11,6 +11,7 @@ SETTINGS = (
     *("grad_enabled", "default_dtype", "autocast_cpu", "autocast_cuda"),
     *("inference_mode", "default_device"),
 )
+IN_CHECKPOINT = "a checkpoint around the call"
 _CPU = torch.device("cpu")
 
 
@@ -29,6 +30,10 @@ class Call:
         own = scopes.current_settings(torch.is_grad_enabled())
         self.settings = (*own, torch.is_inference_mode_enabled(), device)
         self.flags = ambient.kernel_flags() | ambient.thread_flags()
+        hooks = private.hook_graphs()
+        # A graph's text does not tell it from another, and flags are compared as text too.
+        self.flags["hooks for saved tensors"] = hooks and (hooks, [*map(id, hooks)])
+        self.flags[IN_CHECKPOINT] = private.is_in_checkpoint()
 
     def split(self, arguments: Any) -> tuple[Any, tuple, dict[str, Any]]:
         """The target, the positional arguments and the keywords, of a row like `arguments`."""

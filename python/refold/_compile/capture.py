@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from refold import _core
-from refold._compile.call import Call
+from refold._compile.call import IN_CHECKPOINT, Call
 from refold._compile.entry import Entry
 from refold._compile.fingerprint import Fingerprint
 from refold._state import diversions
@@ -22,6 +22,7 @@ from refold._state.replay import OUTPUTS, Epilogue
 from refold._state.writes import Write
 from refold._torch import collector
 from refold._trace import expressions, tensors
+from refold._trace.checkpoints import WRITES_IN_CHECKPOINT
 from refold._trace.scopes import Scope
 from refold._trace.session import CannotFollow
 from refold._trace.strict import Restart, RunsOnceEagerly, StrictSession
@@ -196,6 +197,8 @@ class _Capture:
         entry = Entry(self._call, guards, scripts, found.tensors, found.draft_steps)
         entry.locks, entry.number_uses = session.calls.locks, session.numbers.uses
         is_pure = not any(it.is_written for it in found.tensors)
+        if self._call.flags[IN_CHECKPOINT] and (writes or session.effects.noted or not is_pure):
+            session.cannot_follow(WRITES_IN_CHECKPOINT)
         entry.reruns_on_error = is_pure and bool(writes or session.effects.noted)
         entry.is_exclusive = bool(entry.locks) or any(
             isinstance(old.shown, Varying) and new is not MISSING

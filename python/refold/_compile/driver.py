@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from refold import _core
+from refold._compile import inner_results
 from refold._compile.body import Callee, Function, Operands, compile_body, storage_offset
 from refold._compile.boundary import copy_of
 from refold._compile.inner import Inner
@@ -39,6 +40,7 @@ class _Driver:
         self._moving = self._find_moving_operands()
         self._symbols = Symbols({value: source.example(value) for value in self._root.inputs})
         self._input_storages = {*map(source.storage, self._root.inputs)} - {None}
+        self._leaving = set(private.tree_leaves(self._root.outputs))
         self._sizes: dict[sympy.Symbol, fx.Node] = {}
         self._local: dict[Hashable, list[Function]] = {}
         self._parts: dict[int, recording.TimedPart] = {}
@@ -108,6 +110,9 @@ class _Driver:
         made = emitter.call(function.run, *self._arguments(callee, operands), name="refold_call")
         for at, value in enumerate(call.results):
             emitter.values[value] = emitter.item(made, at)
+        inner = [call.results[at] for at in function.inner_results]
+        if leaving := [emitter.values[it] for it in inner if it in self._leaving]:
+            emitter.call(inner_results.refuse_questions, *leaving, name="refold_watch")
         for at, operand in enumerate(callee.planned.written_back, len(call.results)):
             value, new = call.operands[operand], emitter.item(made, at)
             if self._source.storage(value) in self._input_storages:

@@ -8,17 +8,17 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from refold import _core
-from refold._compile import obstacles
+from refold._compile import backward_batch, kernel_batch, obstacles
 from refold._compile.advice import advice_for
 from refold._compile.backend import MIN_NODES, Backend
-from refold._compile.call import Call, why_intercepted
+from refold._compile.call import IN_CHECKPOINT, Call, why_intercepted
 from refold._compile.capture import Captured, capture
 from refold._compile.entry import Entry, picker
 from refold._compile.fingerprint import Fingerprint
@@ -103,6 +103,7 @@ def _kind_of(call: Call) -> object:
     arguments = [it if type(it) in plain else type(it) for it in call.arguments[1:]]
     return (
         call.settings,
+        call.flags[IN_CHECKPOINT],
         isinstance(module, nn.Module) and module.training,
         call.keywords,
         arguments,
@@ -138,6 +139,18 @@ class _Family:
 
     def for_child(self, module: nn.Module, name: str, otherwise: Otherwise) -> Runner:
         return Compiled(module, self.options, (self, name, otherwise)).run
+
+    @contextlib.contextmanager
+    def building_together(self) -> Iterator[None]:
+        """Around a call that may compile many children. Without gradients, those that follow a new
+        one run uncompiled that once. With them, that could take far more memory."""
+        with contextlib.ExitStack() as stack:
+            if self.options.inner == "inductor" and torch.is_grad_enabled():
+                stack.enter_context(backward_batch.together())
+            elif self.options.inner == "inductor":
+                # A kernel that fails to be built fails again when it is called.
+                stack.enter_context(kernel_batch.together(lambda: contextlib.suppress(Exception)))
+            yield
 
     def with_dynamo(self, function: Callable[..., Any]) -> Callable[..., Any]:
         options = self.options
@@ -212,7 +225,8 @@ class Compiled:
         call = Call(target, args, kwargs)
         with self._lock:
             artifact = self._find(call)
-            if artifact and call.entry.is_exclusive:
+            is_unbuilt = kernel_batch.is_waiting() and not torch.is_grad_enabled()
+            if artifact and not is_unbuilt and call.entry.is_exclusive:
                 with contextlib.ExitStack() as held:
                     locks = call.entry.locks
                     for lock in locks:
@@ -220,7 +234,7 @@ class Compiled:
                     if artifact := self._find(call) if locks else artifact:
                         return artifact(call)
         if artifact:
-            return artifact(call)
+            return target(*args, **kwargs) if is_unbuilt else artifact(call)
         return self._after_miss(call, stance)(target, args, kwargs)
 
     def _find(self, call: Call) -> _core.Artifact | None:

@@ -157,7 +157,7 @@ class Conditions:
             settings,
             Ambient.now(),
             torch.get_default_device(),
-            private.top_hooks(True),
+            private.hook_graphs(),
             private.global_state(),
         )
 

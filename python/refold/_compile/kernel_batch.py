@@ -45,6 +45,9 @@ class _Group:
         with self._lock:
             self._waiting.setdefault(kernel, []).append((scope, name))
 
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def entry(self, kernel: Kernel) -> Entry:
         with self._lock:
             try:
@@ -143,6 +146,12 @@ def _listen() -> None:
                     value.group.install_when_built(value.kernel, scope, name)
 
     loaders.cpp_pybinding, loaders.wait = cpp_pybinding, wait
+
+
+def is_waiting() -> bool:
+    """Whether this thread has put off a kernel. To run it now would cost a build of its own."""
+    batch = _thread.batch
+    return batch is not None and any(it.is_waiting() for it in batch.groups.values())
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ Otherwise = Callable[[str, Any, tuple, dict[str, Any]], Any]
 class ChildCompiler(Protocol):
     def for_child(self, module: nn.Module, name: str, otherwise: Otherwise) -> Runner: ...
     def with_dynamo(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
+    def building_together(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class _Count(torch.overrides.TorchFunctionMode):
@@ -232,9 +233,10 @@ class Obstacles:
         return result
 
     def _run(self, obstacle: str, target: Any, args: tuple, kwargs: dict) -> Any:
-        if isinstance(target, nn.Module) and type(target).__call__ is nn.Module.__call__:
-            return self.site_of(target).around_forward(obstacle, target, args, kwargs)
-        return self._root.as_python(obstacle, target, args, kwargs)
+        with self._compiler.building_together():
+            if isinstance(target, nn.Module) and type(target).__call__ is nn.Module.__call__:
+                return self.site_of(target).around_forward(obstacle, target, args, kwargs)
+            return self._root.as_python(obstacle, target, args, kwargs)
 
     def _warn(self, count: _Count | None) -> None:
         rest = ""

@@ -211,7 +211,10 @@ def _of_function(function: types.FunctionType) -> Layout:
     # A decorator of PyTorch's holds the user's function.
     if not (is_watched or cells):
         return _IDENTITY
-    get = operator.attrgetter
+
+    def get(name: str) -> Callable[[Any], Any]:
+        return vars(types.FunctionType)[name].__get__
+
     once_run = (
         Field(None, get("__globals__"), id(code), role=Role.GLOBALS),
         Field("__defaults__", get("__defaults__"), id(code)),

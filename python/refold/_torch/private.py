@@ -225,7 +225,7 @@ _FOR_KERNELS = frozenset(
 
 # For each owner, the attributes that the functions below read. `()` makes an instance.
 _ATTRIBUTES = {
-    "torch:Tensor": "_base _is_view _version",
+    "torch:Tensor": "_backward_hooks _base _is_view _version",
     "torch:UntypedStorage": "_cdata",
     "torch:ops.aten.neg.default": "_schema",
     "torch.autograd.forward_ad": "_current_level",
@@ -338,10 +338,21 @@ def mark_static_inputs(module: Any, is_static: list[bool]) -> None:
         node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"} if static else {}
 
 
+def hook_graphs() -> tuple[Any, Any] | None:
+    """The hooks for saved tensors that are in force, if they are graphs. Others run as they are."""
+    hooks = __getattr__("top_hooks")(True)
+    return hooks if hooks and all(isinstance(it, torch.fx.GraphModule) for it in hooks) else None
+
+
+def is_in_checkpoint() -> bool:
+    """Of the kind that stops its second run at the last tensor that it needs."""
+    hooks = __getattr__("top_hooks")(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def attach_hook_graphs(module: Any) -> None:
     """AOTAutograd compiles saved-tensor hooks that are graphs. Its disk cache looks here."""
-    hooks = __getattr__("top_hooks")(True)
-    if hooks and all(isinstance(hook, torch.fx.GraphModule) for hook in hooks):
+    if hooks := hook_graphs():
         module.saved_tensors_hooks_pack_0, module.saved_tensors_hooks_unpack_0 = hooks
 
 
@@ -530,6 +541,10 @@ def constant_node(value: int | float) -> Any:
     """What a `SymInt` or a `SymFloat` of a plain value holds."""
     number = sympy.Integer(value) if type(value) is int else sympy.Float(value)
     return SymNode(number, None, type(value), value, constant=value)
+
+
+def hooks_of(tensor: Any) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 def version(tensor: Any) -> int:

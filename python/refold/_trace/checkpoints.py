@@ -12,6 +12,7 @@ from refold._trace.scopes import Checkpoint
 if TYPE_CHECKING:
     from refold._trace.strict import StrictSession
 
+WRITES_IN_CHECKPOINT = "a checkpoint whose function writes to state, or prints"
 # They change what is checked or kept, and no result.
 _OTHER_OPTIONS = (
     *("preserve_rng_state", "determinism_check", "debug", "early_stop"),
@@ -62,5 +63,5 @@ class Checkpoints:
             scopes.move_to(scopes.current._replace(checkpoint=None))
         # The backward pass would do them again.
         if effects != (session.effect_count(), session.recorder.input_write_count()):
-            session.cannot_follow("a checkpoint whose function writes to state, or prints")
+            session.cannot_follow(WRITES_IN_CHECKPOINT)
         return result

@@ -95,7 +95,11 @@ void Guards::add_record(const Footprint& footprint, const Footprint::Record& rec
     add_item(record.items[0], true, kept);
     steps_.push_back(footprint.step_to(record, 0));
     const auto step = static_cast<uint32_t>(steps_.size() - 1);
-    if (owner != nullptr) return finish(Record::Kind::field, record.field->read, step);
+    if (owner != nullptr) {
+      finish(Record::Kind::field, record.field->read, step);
+      records_.back().descriptor = native_descriptor_of(record.field->read);
+      return;
+    }
     if (record.ask.is_valid()) return finish(Record::Kind::field, record.ask, step);
     return finish(Record::Kind::root, record.items[0].value, step);
   }
@@ -176,7 +180,7 @@ class Guards::Check {
     now_[node] = found;
     if (!expected.is_empty_dict) {
       // A query may let another thread run, which could free it.
-      held_.push_back(nb::borrow(found));
+      if (expected.same == nullptr) held_.push_back(nb::borrow(found));
     } else if (const Py_ssize_t size = PyDict_Size(found); size != 0) {
       return fail("length", nb::int_(0), nb::int_(size), &item);
     }
@@ -309,7 +313,9 @@ class Guards::Check {
       case Record::Kind::arguments: return iterated_hold(record, items, arguments.ptr());
       case Record::Kind::root: return value_holds(items[0], record.read);
       case Record::Kind::field: {
-        const nb::object& found = held_.emplace_back(read_field(record.read, owner));
+        const nb::object& found = held_.emplace_back(record.descriptor != nullptr
+                                                         ? read_descriptor(record.descriptor, owner)
+                                                         : read_field(record.read, owner));
         return value_holds(items[0], found.ptr());
       }
       case Record::Kind::listed:

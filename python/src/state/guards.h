@@ -50,6 +50,8 @@ class Guards {
     PyObject* read;
     /// The step to a field or a root.
     uint32_t step;
+    /// If `read` is the `__get__` of this native descriptor, its slot is called directly.
+    PyObject* descriptor = nullptr;
   };
 
   /// An object that a dict held when its record last passed.

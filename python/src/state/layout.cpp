@@ -16,6 +16,14 @@ bool has_same_bits(double a, double b) {
   return std::bit_cast<uint64_t>(a) == std::bit_cast<uint64_t>(b);
 }
 
+nb::object or_empty(PyObject* found) {
+  if (found == nullptr) {
+    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+    PyErr_Clear();
+  }
+  return nb::steal(found);
+}
+
 }  // namespace
 
 Layout::Layout(nb::object row)
@@ -66,14 +74,21 @@ size_t size_of_contents(PyObject* container) {
 }
 
 nb::object read_field(nb::handle read, nb::handle owner) {
-  PyObject* const found = read.is_none()
-                              ? PyObject_GenericGetDict(owner.ptr(), nullptr)
-                              : PyObject_CallFunctionObjArgs(read.ptr(), owner.ptr(), nullptr);
-  if (found == nullptr) {
-    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
-    PyErr_Clear();
-  }
-  return nb::steal(found);
+  return or_empty(read.is_none() ? PyObject_GenericGetDict(owner.ptr(), nullptr)
+                                 : PyObject_CallFunctionObjArgs(read.ptr(), owner.ptr(), nullptr));
+}
+
+PyObject* native_descriptor_of(nb::handle read) {
+  const nb::object self = nb::getattr(read, "__self__", nb::none());
+  const PyTypeObject* const type = Py_TYPE(self.ptr());
+  const bool is_native = type == &PyGetSetDescr_Type || type == &PyMemberDescr_Type;
+  return is_native && read.equal(nb::object(self.attr("__get__"))) ? self.ptr() : nullptr;
+}
+
+nb::object read_descriptor(PyObject* descriptor, PyObject* owner) {
+  const auto get =
+      reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get));
+  return or_empty(get(descriptor, owner, nullptr));
 }
 
 bool is_same_value(PyObject* a, PyObject* b) {

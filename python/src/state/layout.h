@@ -72,6 +72,11 @@ std::vector<Entry> read_contents(Contents contents, nb::handle iterate, nb::hand
 size_t size_of_contents(PyObject* container);
 /// Null if the place is empty. Without an owner, `read` is called with no argument.
 nb::object read_field(nb::handle read, nb::handle owner);
+/// The getter or member of a native class whose `__get__` is `read`, or null. `read` keeps it
+/// alive.
+PyObject* native_descriptor_of(nb::handle read);
+/// As `read_field`, without making a call of Python's.
+nb::object read_descriptor(PyObject* descriptor, PyObject* owner);
 /// Whether no program could tell the two plain values apart, but by their addresses.
 bool is_same_value(PyObject* a, PyObject* b);
 
