@@ -6,6 +6,7 @@ import functools
 import math
 import random
 
+import module_trees
 import pytest
 import torch
 from generate import reproducer
@@ -108,3 +109,7 @@ def test_shrinking_keeps_only_what_fails():
     smallest = shrink(program, lambda p: "neg_" in p.source and "zero_" in p.source, math.inf)
     assert [sorted(line) for line in smallest.lines] == [["y.neg_()", "y.zero_()"]]
     assert (len(smallest.steps), smallest.trains) == (1, False)
+
+
+def test_trees_with_checkpoints_custom_gradients_and_obstacles():
+    assert sum(map(module_trees.check, range(17, 25))) >= 6

@@ -109,7 +109,8 @@ def test_a_write_to_the_input_stays_outside_invoke_subgraph(matches_eager, chann
 
 
 def test_a_callable_of_the_users_is_watched_and_shared(matches_eager, channel):
-    assert matches_eager(Stack(lambda b, h, x, i: opaque(h, 1)), torch.randn(5, 8)) == 4
+    x = torch.randn(5, 8, requires_grad=True)
+    assert matches_eager(Stack(lambda b, h, x, i: opaque(h, 1)), x) == 4
     assert "shrunk" not in channel.text
 
 
@@ -184,8 +185,8 @@ def test_a_graph_with_nothing_to_fold_is_untouched():
 
 
 def test_training_with_inductor_leaves_its_settings_alone(matches_eager):
-    model = Stack(lambda b, h, x, i: h)
-    assert matches_eager(model, torch.randn(5, 8), inner="inductor", tolerance=1e-4) == 4
+    model, x = Stack(lambda b, h, x, i: h), torch.randn(5, 8, requires_grad=True)
+    assert matches_eager(model, x, inner="inductor", tolerance=1e-4) == 4
     assert torch._inductor.config.allow_buffer_reuse
     assert torch._functorch.config.donated_buffer
 

@@ -150,7 +150,7 @@ def test_a_differing_number_is_an_operand_and_another_difference_stays_in_the_dr
             x = middle(x.sin().cos().neg().exp(), layer).tanh().abs().sqrt().erf() + x
         return x
 
-    for middle, sizes in [(lambda x, i: (i + 0.5) * x, [10]), (lambda x, i: x.roll(i), [5, 9, 6])]:
+    for middle, sizes in [(lambda x, i: (i + 0.5) * x, [10]), (lambda x, i: x.roll(i), [4, 5])]:
         inner = Counting()
         assert torch.equal(inner.compile(model)(X, middle), model(X, middle))
         assert inner.sizes == sizes

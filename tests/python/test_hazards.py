@@ -74,7 +74,7 @@ def test_training_matches_eager(matches_eager, name):
 
 @pytest.mark.parametrize("split", [True])
 def test_a_buffer_that_is_read_and_then_written_keeps_its_gradient(matches_eager):
-    assert matches_eager(Stack(reads_then_writes), X) == 4
+    assert matches_eager(Stack(reads_then_writes), X.clone().requires_grad_()) == 4
 
 
 def test_a_gradient_taken_inside_the_graph(matches_eager, channel):

@@ -31,7 +31,7 @@ def find(results: list[Any], trained: list[int]) -> list[int]:
 
 
 def _is_scripts_own(hook: Callable[..., Any]) -> bool:
-    """Libraries that shard a model put hooks on all its results, only to learn that time has come."""
+    """Libraries that shard a model hook all its results, only to learn when its turn has come."""
     code = getattr(getattr(hook, "func", hook), "__code__", None)
     return code is None or "-packages" not in code.co_filename
 
