@@ -14,8 +14,8 @@ from refold._torch import private
 
 @pytest.mark.parametrize("name", private.NAMES)
 def test_the_name_exists(name):
-    if name in private.NEWER and torch.__version__ < "2.14":
-        pytest.skip("new in PyTorch 2.14")
+    if torch.__version__ < private.NEWER.get(name, "2"):
+        pytest.skip(f"new in PyTorch {private.NEWER[name]}")
     assert getattr(private, name) is not None, f"PyTorch has moved {private.NAMES[name]}"
 
 

@@ -81,7 +81,7 @@ class FunctionBuilder(GraphBuilder, FunctionEmitter):
                 runs.append((inside, []))
             runs[-1][1].append(node)
         for checkpoint, run in runs:
-            before = next(reversed(self.graph.nodes), None)
+            before = next(iter(reversed(self.graph.nodes)), None)
             self._add_run(run)
             if checkpoint is not None:
                 added = itertools.takewhile(

@@ -11,7 +11,7 @@ import inspect
 import os
 import pkgutil
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -206,8 +206,12 @@ NAMES = {
     "find_and_load": "importlib._bootstrap:_find_and_load",
 }
 
-# Only some calls need these, and older versions lack them. Those calls handle `Missing`.
-NEWER = frozenset(("combine_args_in_order", "normalize_dynamic_shapes"))
+# Older versions lack these, and what uses them handles `Missing`. Each has the first that is tested.
+NEWER = {
+    "combine_args_in_order": "2.14",
+    "normalize_dynamic_shapes": "2.14",
+    "compile_control_flow": "2.13",
+}
 
 # These modules take long to import, so their names are checked only for the use that needs them.
 _SLOW_MODULES = {
@@ -450,6 +454,23 @@ def load_library(cache: Any, path: str, key: str) -> Any:
 def lazy_backward_compilers() -> Any:
     """The class whose objects lower a backward graph on demand. Older versions have none."""
     return getattr(__getattr__("backward_wrappers"), "_AutogradBackwardCompiler", None)
+
+
+def control_flow_diversion(run: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+    """A function and its handler, by which `torch.cond` and its kin reach `run`, and not Dynamo.
+
+    `run` takes their wrapper, its arguments and its keywords.
+    """
+    with contextlib.suppress(Missing):
+        return _named("compile_control_flow"), lambda _, *call: run(*call)
+
+    def compile_other(original: Any, model: Any = None, **options: Any) -> Any:
+        home = str(getattr(model, "__module__", ""))
+        if home.startswith(("torch._higher_order_ops.", "torch.ops.higher_order")):
+            return lambda *args, **kwargs: run(model, args, kwargs)
+        return original(model, **options)
+
+    return torch.compile, compile_other
 
 
 def vmap_markers() -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-_TESTED_VERSIONS = ("2.13", "2.14", "2.16")
+_TESTED_VERSIONS = ("2.11", "2.13", "2.14", "2.16")
 
 
 @functools.cache

@@ -87,10 +87,10 @@ class ControlFlow:
         body, _identifier, *operands = args
         return self.region(body, tuple(operands), {})
 
-    def region(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    def region(self, function: Callable[..., Any], args: tuple, kwargs: dict | None = None) -> Any:
         if getattr(function, "__marked_compile_region_config__", None) is not None:
             self._session.cannot_follow("a marked region with compile options")
         results = _Results(_TRACED)
-        body = self._body(lambda: function(*args, **kwargs), results)
+        body = self._body(lambda: function(*args, **(kwargs or {})), results)
         name = getattr(function, "__qualname__", type(function).__name__)
         return results.rebuild(self._record(self._recorder.region, name, body))

@@ -77,7 +77,7 @@ def intercepting(session: "Session") -> Iterator[None]:
     questions = (torch.compiler.is_compiling, torch.compiler.is_exporting)
     handlers: dict[Any, Callable[..., Any]] = {
         private.call_module: session.call_module,
-        private.compile_control_flow: session.call_control_flow,
+        **dict([private.control_flow_diversion(session.call_control_flow)]),
         **dict.fromkeys((*seeders, torch.set_default_dtype), session.change_global),
         **dict.fromkeys(questions, functools.partial(_answer, session)),
     }

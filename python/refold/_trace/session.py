@@ -230,11 +230,13 @@ class Session:
             self.modules.leave()
 
     def call_control_flow(
-        self, _original: object, function: Callable[..., Any], args: tuple, kwargs: Any = None
+        self, function: Callable[..., Any], args: tuple, kwargs: Any = None
     ) -> Any:
-        if function.__name__ == "_invoke_subgraph_placeholder_wrapper":
-            return self.control_flow.region(*args)
-        return function(*args, **(kwargs or {}))
+        # PyTorch 2.11 has taken the mode off by now.
+        with self.following_functions():
+            if function.__name__ == "_invoke_subgraph_placeholder_wrapper":
+                return self.control_flow.region(*args)
+            return function(*args, **(kwargs or {}))
 
     def change_global(self, original: Callable[..., Any], *args: Any, **_kwargs: Any) -> Any:
         name, source = original.__name__, self.recorder.source()
