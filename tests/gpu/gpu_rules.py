@@ -36,7 +36,7 @@ class _Operators(nn.Module):
         )
 
 
-def _layout(tensor):
+def layout(tensor):
     strides = [
         stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
     ]
@@ -52,8 +52,8 @@ class _Comparer(fx.Interpreter):
         real, traced = super().run_node(node), node.meta.get("val")
         if node.op == "call_function" and isinstance(real, torch.Tensor):
             self.compared += 1
-            if _layout(real) != _layout(traced):
-                found = f"{node.target}: traced {_layout(traced)}, real {_layout(real)}"
+            if layout(real) != layout(traced):
+                found = f"{node.target}: traced {layout(traced)}, real {layout(real)}"
                 self.differences.setdefault(node.target, found)
         return real
 

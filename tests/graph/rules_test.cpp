@@ -234,6 +234,14 @@ TEST(Rules, CudaKernelsAreChosenAsInPyTorch) {
             "float16[2, 3][3, 1] cuda:0 view");
 }
 
+TEST(Rules, AGpuWithoutAnIndexIsTheDefaultOne) {
+  const std::string call = "zeros_like(x, device=cuda)";
+  EXPECT_EQ(one_call("float32[2]", call), "float32[2][1] cuda:0");
+  EXPECT_EQ(one_call("float32[2]", call + " with (default_device=cuda:1)"), "float32[2][1] cuda:1");
+  EXPECT_EQ(one_call("float32[2]", "zeros_like(x, device=cuda:0) with (default_device=cuda:1)"),
+            "float32[2][1] cuda:0");
+}
+
 TEST(Rules, IntegralsAreFloat32UnderAutocastOnCuda) {
   const std::string half = "bfloat16[2, 3] on cuda:0";
   const std::string autocast = " with (autocast_cuda=bfloat16)";

@@ -79,6 +79,19 @@ def test_the_first_choice_of_a_kernel_is_not_undone(gpu):
     assert private.attention_order() == gpu[::-1]
 
 
+def test_nor_is_it_when_the_gpu_starts_within_a_compile(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    with ambient.restored():
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert private.attention_order() == gpu[::-1]
+
+
+def test_a_later_change_of_the_order_is_undone(gpu):
+    with ambient.restored():
+        private.set_attention_order(gpu)
+    assert private.attention_order() == gpu[::-1]
+
+
 def test_the_current_device_shows(gpu, monkeypatch):
     before = ambient.kernel_flags()
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)

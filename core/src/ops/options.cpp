@@ -65,7 +65,8 @@ Tensor with_options(RuleContext& rule, Tensor tensor) {
   const Argument device = argument_named(rule, "device");
   if (!device.is_none()) {
     tensor.device = detail::resolved(
-        device.kind() == ArgumentKind::string ? *parse_device(device.text()) : device.device());
+        device.kind() == ArgumentKind::string ? *parse_device(device.text()) : device.device(),
+        rule.settings().default_device);
   }
   return tensor;
 }

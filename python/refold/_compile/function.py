@@ -192,6 +192,8 @@ class Compiled:
 
     def call(self, target: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not torch.compiler.is_compiling():
+            if obstacles.thread.router is None:
+                private.begin_step()
             return self.run(target, args, kwargs)
         if not torch.compiler.is_dynamo_compiling() and (session := patches.thread.session):
             with session.watch.paused():

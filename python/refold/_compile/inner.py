@@ -14,7 +14,7 @@ from refold._compile.progress import Progress
 from refold._compile.table import TABLE
 from refold._report import recording
 from refold._torch import private
-from refold._torch.ambient import Ambient
+from refold._torch.ambient import Ambient, current_device
 
 
 class Inner:
@@ -33,7 +33,17 @@ class Inner:
         """`patches` win over the user's options for Inductor."""
         if self._inductor is None:
             return self._compile(module, inputs, **self._options)
-        return self._inductor(module, inputs, config_patches=patches)
+        return private.compile_fx(module, inputs, config_patches=self._inductor.config | patches)
+
+    def misreads(self, module: fx.GraphModule, inputs: list[Any]) -> bool:
+        """An older Inductor counts the offset of `as_strided` from where an input starts."""
+        if self._inductor is None or private.inductor_knows_offsets():
+            return False
+        offsets = (it.storage_offset() for it in inputs if isinstance(it, torch.Tensor))
+        graphs = (it.graph for it in module.modules() if isinstance(it, fx.GraphModule))
+        return any(type(it) is not int or it for it in offsets) and any(
+            "as_strided" in str(node.target) for graph in graphs for node in graph.nodes
+        )
 
     def compile_whole(self, module: fx.GraphModule, inputs: list[Any], **patches: Any) -> Any:
         part = recording.add_part(recording.TimedPart("the whole graph"))
@@ -157,6 +167,7 @@ class Conditions:
             settings,
             Ambient.now(),
             torch.get_default_device(),
+            current_device(),
             private.top_hooks(True),
             private.global_state(),
         )

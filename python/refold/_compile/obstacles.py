@@ -122,6 +122,8 @@ def with_dynamo(name: str, compiler: ChildCompiler) -> Runner:
         try:
             with (
                 unrouted(),
+                # The results of the parts before this one are still needed.
+                private.in_same_step(),
                 # By default, Dynamo runs stale code after a hook is added, and freezes some draws.
                 private.dynamo_config.patch(skip_nnmodule_hook_guards=False),
                 diverted(private.models_random, lambda *_: False, lambda: thread.is_in_dynamo),

@@ -125,10 +125,13 @@ class Ambient(NamedTuple):
 
 @contextlib.contextmanager
 def restored() -> Iterator[Ambient]:
-    before = Ambient.now()
+    before, has_gpu = Ambient.now(), torch.cuda.is_initialized()
     try:
         yield before
     finally:
+        if torch.cuda.is_initialized() and not has_gpu:
+            # The GPU's own order has only now taken the place of the default.
+            before = before._replace(attention_order=attention_order())
         before.restore()
 
 
@@ -169,7 +172,7 @@ def _choose_a_first_attention_kernel() -> None:
         private.choose_attention_kernel(query, query, query)
 
 
-def _current_device() -> int:
+def current_device() -> int:
     """What `cuda` without an index means."""
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
@@ -214,7 +217,7 @@ def kernel_flags() -> dict[str, Any]:
         ),
         "oneDNN": (private.uses_onednn(), private.is_onednn_deterministic()),
         "threads": torch.get_num_threads(),
-        "current device": _current_device(),
+        "current device": current_device(),
     }
 
 

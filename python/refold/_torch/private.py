@@ -202,6 +202,7 @@ NAMES = {
     "call_module": "torch.nn:Module._wrapped_call_impl",
     "compile_control_flow": "torch._higher_order_ops.utils:_hop_compile_and_call",
     "infer_lazy_parameters": "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
+    "GenerationTracker": "torch._dynamo.mutation_guard:GenerationTracker",
     "eval_frame": "torch._dynamo.eval_frame",
     "find_and_load": "importlib._bootstrap:_find_and_load",
 }
@@ -241,6 +242,7 @@ _ATTRIBUTES = {
     "_non_persistent_buffers_set _parameters",
     "torch._dynamo.config": "_config",
     "torch._dynamo.eval_frame": "_stance",
+    "torch._dynamo.mutation_guard:GenerationTracker": "generation",
     "torch._functorch.predispatch": "_add_batch_dim _remove_batch_dim _vmap_decrement_nesting "
     "_vmap_increment_nesting",
 }
@@ -473,6 +475,15 @@ def control_flow_diversion(run: Callable[..., Any]) -> tuple[Any, Callable[..., 
     return torch.compile, compile_other
 
 
+def inductor_knows_offsets() -> bool:
+    """Whether it lowers `as_strided` rightly for an input that has a storage offset."""
+    return torch.__version__ >= "2.14"
+
+
+def is_autocast_on_cuda(operator: Any) -> bool:
+    return operator.has_kernel_for_dispatch_key(_named("DispatchKey").AutocastCUDA)
+
+
 def vmap_markers() -> tuple[Any, ...]:
     """What opens and closes a level, adds and removes a dimension, and loads decompositions."""
     module = __getattr__("predispatch")
@@ -541,6 +552,23 @@ def stance() -> str:
     """That of `torch.compiler.set_stance`. Where Dynamo is switched off, it is `force_eager`."""
     is_off = os.environ.get("TORCHDYNAMO_DISABLE") == "1" or _named("dynamo_config").disable
     return "force_eager" if is_off else _named("eval_frame")._stance.stance
+
+
+def begin_step() -> None:
+    """Inductor replays a CUDA graph, over the results of the last replay, only in a new step."""
+    _named("GenerationTracker").generation += 1
+
+
+@contextlib.contextmanager
+def in_same_step() -> Iterator[None]:
+    """Around one call of `torch.compile`'s, which would begin a step."""
+    tracker = _named("GenerationTracker")
+    step = tracker.generation
+    tracker.generation -= 1
+    try:
+        yield
+    finally:
+        tracker.generation = max(tracker.generation, step)
 
 
 def _named(name: str) -> Any:

@@ -246,6 +246,11 @@ def operator_handler(session: "Session", op: Any) -> Handler | None:
             raise RuntimeError(message)
         return bool(record(aten.item.default, (record(aten.ne.Scalar, (args[0], 0), {}),), {}))
 
+    def rms_norm_without_casts(op: Any, args: tuple, kwargs: dict) -> Any:
+        """The rule has autocast widen it, which an older PyTorch does not."""
+        is_cast = args[0].is_cuda and session.scopes.autocasts_cuda
+        return (session.ask_pytorch if is_cast else record)(op, args, kwargs)
+
     if not isinstance(op, private.OpOverload):
         return None
     if op is aten.lift_fresh.default:
@@ -254,6 +259,8 @@ def operator_handler(session: "Session", op: Any) -> Handler | None:
         return run_untraced
     if op is aten.slice.Tensor and session.inputs.declarations.symbols:
         return slice_with_guards
+    if op is aten.rms_norm.default and not private.is_autocast_on_cuda(op):
+        return rms_norm_without_casts
     if handler := layouts.operator_handler(session, op):
         return handler
     if op is aten.is_nonzero.default:

@@ -50,6 +50,8 @@ class Scopes:
     def move_to(self, scope: Scope) -> None:
         self.current = scope
         number = self.numbers.setdefault(scope, len(self.numbers))
+        # While an operator is recorded, PyTorch's own switch is off.
+        self.autocasts_cuda = torch.is_autocast_enabled("cuda")
         self._recorder.set_scope(number, current_settings(scope.grad_enabled), is_autocasting())
 
     def label_next_node(self, scope: Scope) -> None:

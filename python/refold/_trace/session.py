@@ -12,7 +12,7 @@ from refold._state.calls import Calls
 from refold._state.natives import Kind
 from refold._state.walk import Walk
 from refold._state.watch import Watch
-from refold._torch import private
+from refold._torch import ambient, private
 from refold._trace import (
     expressions,
     functions,
@@ -271,6 +271,11 @@ class Session:
             if handler is None:
                 return function(*args, **(kwargs or {}))
             return handler(function, args, kwargs or {})
+
+    def current_gpu(self) -> torch.device:
+        """For `cuda` without an index. An export on the first GPU leaves it open, as PyTorch's."""
+        index = ambient.current_device()
+        return torch.device("cuda", None if self.is_export and index == 0 else index)
 
     def new_scalar_node(self, number: int, pytype: type, constant: Any) -> sizes.SizeNode:
         node = sizes.SizeNode(self.recorder, self.cannot_follow, number, pytype, constant)

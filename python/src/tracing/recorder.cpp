@@ -376,7 +376,10 @@ Value Recorder::value_of(nb::handle object) {
     if (number != node_numbers_.end()) return materialise(scalars_[number->second].value);
   } else if (const std::optional<Argument> constant = store_->constants.argument(object);
              constant && constant->kind() < ArgumentKind::list) {
-    return Value::of(*constant);
+    const bool is_current_gpu =
+        constant->kind() == ArgumentKind::device && constant->device() == Device{DeviceKind::cuda};
+    return Value::of(is_current_gpu ? store_->constants.known(host_.attr("current_gpu")())
+                                    : *constant);
   }
   cannot_follow(
       fmt::format("the value {}, of type {}", nb::repr(object).c_str(), type_name.c_str()));
