@@ -115,6 +115,8 @@ def installed():
         "torch.cuda.is_bf16_supported": lambda *_, **__: True,
         "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,
         "refold._torch.ambient._choose_a_first_attention_kernel": lambda: None,
+        # It would work out a literal's contents on the GPU.
+        "refold._trace.constants.Constants.after_call": lambda *_: None,
         "refold._trace.tensors.why_not_plain": lambda it: (
             "" if type(it) is Empty else why_not_plain(it)
         ),

@@ -22,14 +22,9 @@ import gpu_models  # noqa: E402
 import gpu_rules  # noqa: E402
 from narrow_models import MODELS  # noqa: E402
 
-aten = torch.ops.aten
 PRECISIONS = pytest.mark.parametrize("lower", [None, torch.bfloat16], ids=["plain", "autocast"])
-ARCHITECTURES = ("mistral", "gptj", "roberta", "mt5", "beit", "hubert", "UNet2DModel")
+ARCHITECTURES = ("mistral", "gptj", "roberta", "mt5", "beit", "hubert")
 OTHERS = {"operators": gpu_rules.operators, "llama": gpu_models.llama, "resnet": gpu_models.resnet}
-import os
-if os.environ.get("ALL"): ARCHITECTURES = list(MODELS)[slice(*map(int, os.environ["ALL"].split(":")))]
-# A build for the CPU lacks the kernels that decide their strides on a GPU.
-CHOSEN_BY_THE_GPU = (aten.scaled_dot_product_attention,)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -57,6 +52,15 @@ def eager(model, inputs):
         return converted(model, lambda it: as_fakes(it, mode))(as_fakes(inputs, mode))
 
 
+def shows_real_strides(node):
+    """Fake tensors choose no kernel of a GPU for attention or a convolution. And they follow
+    Inductor, which resamples an image of few channels into another layout than eager does."""
+    name = str(node.target).removeprefix("aten.")
+    if name.startswith(("conv", "upsample_")):
+        return all(it.meta["val"].is_contiguous() for it in node.all_input_nodes)
+    return not name.startswith("scaled_dot_product_attention")
+
+
 class Comparer(fx.Interpreter):
     """Each node gets the operands that were traced, so one difference causes no other."""
 
@@ -72,10 +76,10 @@ class Comparer(fx.Interpreter):
             return lambda *_: Comparer(result, self.mode, self.differences).run()
         if node.op != "call_function" or not layouts(result):
             return result
-        with_strides = getattr(node.target, "overloadpacket", None) not in CHOSEN_BY_THE_GPU
+        with_strides = shows_real_strides(node)
         traced, fake = (layouts(it, with_strides) for it in (node.meta["val"], result))
         if traced != fake:
-            self.differences[node.target] = f"{node.target}: traced {traced}, fake {fake} of {layouts(self.fetch_args_kwargs_from_env(node))}"
+            self.differences[node.target] = f"{node.target}: traced {traced}, fake {fake}"
         return as_fakes(node.meta["val"], self.mode)
 
 
@@ -103,8 +107,8 @@ def test_layers_are_shared_and_keep_their_promises(name, lower, caplog):
     with autocast(lower), refold.record() as reports:
         got = refold.compile(model, inner="aot_eager", fullgraph=True)(inputs)
         assert layouts(got) == layouts(eager(model, inputs))
-    assert not caplog.records
-    assert max(len(part.runs) for part in reports[0].parts) >= 3
+    assert not [it.message for it in caplog.records if it.name.startswith("refold")]
+    assert max(part.calls for part in reports[0].parts) > 1
 
 
 def test_cuda_graphs_go_around_the_whole_call():

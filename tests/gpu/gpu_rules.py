@@ -20,6 +20,7 @@ class _Operators(nn.Module):
             *(f(low, 1) for f in (torch.softmax, torch.log_softmax, torch.cumsum, torch.sum)),
             *(f(low) for f in (torch.exp, torch.rsqrt, torch.trapezoid, F.softplus, F.normalize)),
             *(f(low, (8,)) for f in (F.layer_norm, F.rms_norm)),
+            F.rms_norm(low, (8,), x[0, 0, 0]),
             *(F.interpolate(image, scale_factor=2, mode=it) for it in ("nearest", "bilinear")),
             *(F.scaled_dot_product_attention(low, low, low, is_causal=it) for it in (True, False)),
             F.scaled_dot_product_attention(low, low, low, x[0, 0] > 0),

@@ -7,6 +7,29 @@ from torch.utils._pytree import tree_leaves
 
 import refold
 
+# What PyTorch 2.11 cannot do itself, and the tests that need it.
+_NOT_IN_2_11 = {
+    "an eager backward pass through invoke_subgraph": (
+        "test_a_folded_module_has_the_same_gradients",
+        "test_a_result_without_a_gradient_gives_no_nan",
+        "test_an_eager_backward_does_not_draw_again[one_graph]",
+        "test_nor_does_one_of_a_scope_or_of_an_export_without_gradients",
+    ),
+    "an export of a derivative": (
+        "test_a_program_in_which_pytorch_has_lost_a_value_is_refused",
+        "test_no_call_lies_inside_a_forward_mode_derivative",
+        "test_what_cannot_be_followed_goes_to_pytorch_with_one_warning",
+    ),
+    "uint64 in a file": ("test_integers_above_int64",),
+    "an enum in a custom operator": ("test_enum_arguments_are_read_and_kept_apart",),
+}
+
+
+def pytest_runtest_setup(item):
+    for lack, names in _NOT_IN_2_11.items() if torch.__version__ < "2.12" else ():
+        if item.name.startswith(names):
+            pytest.skip(f"PyTorch 2.11 lacks {lack}")
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

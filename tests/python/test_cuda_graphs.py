@@ -3,8 +3,8 @@
 import pytest
 import torch
 from compiling import Model
-from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
 from torch import nn
+from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
 
 import refold
 

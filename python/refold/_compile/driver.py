@@ -150,9 +150,6 @@ class _Driver:
         part = recording.add_part(recording.TimedPart(callee.planned.name))
 
         def timed(module: fx.GraphModule, inputs: list[Any]) -> Any:
-            if inner.misreads(module, inputs):
-                _core.log(f"{part.name} runs uncompiled: this Inductor gets its as_strided wrong")
-                return module.forward
             with recording.compiling(part, module):
                 return inner(module, inputs)
 

@@ -12,7 +12,7 @@ from refold import _core
 from refold._compile import backward_batch, kernel_batch
 from refold._compile.progress import Progress
 from refold._compile.table import TABLE
-from refold._report import recording
+from refold._report import logs, recording
 from refold._torch import private
 from refold._torch.ambient import Ambient, current_device
 
@@ -33,17 +33,17 @@ class Inner:
         """`patches` win over the user's options for Inductor."""
         if self._inductor is None:
             return self._compile(module, inputs, **self._options)
-        return private.compile_fx(module, inputs, config_patches=self._inductor.config | patches)
+        return self._with_inductor(module, inputs, private.compile_fx_inner, patches)
 
-    def misreads(self, module: fx.GraphModule, inputs: list[Any]) -> bool:
-        """An older Inductor counts the offset of `as_strided` from where an input starts."""
-        if self._inductor is None or private.inductor_knows_offsets():
-            return False
-        offsets = (it.storage_offset() for it in inputs if isinstance(it, torch.Tensor))
-        graphs = (it.graph for it in module.modules() if isinstance(it, fx.GraphModule))
-        return any(type(it) is not int or it for it in offsets) and any(
-            "as_strided" in str(node.target) for graph in graphs for node in graph.nodes
-        )
+    def _with_inductor(
+        self, module: fx.GraphModule, inputs: list[Any], lower: Any, patches: dict[str, Any]
+    ) -> Any:
+        assert self._inductor is not None
+        if not private.inductor_knows_offsets() and _calls_as_strided(module):
+            logs.warn("refold keeps a graph from Inductor, which gets as_strided wrong before 2.14")
+            return private.lookup_backend("aot_eager")(module, inputs)
+        config = self._inductor.config | patches
+        return private.compile_fx(module, inputs, lower, config_patches=config)
 
     def compile_whole(self, module: fx.GraphModule, inputs: list[Any], **patches: Any) -> Any:
         part = recording.add_part(recording.TimedPart("the whole graph"))
@@ -114,8 +114,7 @@ class ReportingInner(Inner):
         self._progress.step = f"compiling part {self._count}"
         if self._inductor is not None:
             lower = _lowering_under(_core.current_compile_id())
-            config = self._inductor.config | patches
-            return private.compile_fx(module, inputs, lower, config_patches=config)
+            return self._with_inductor(module, inputs, lower, patches)
         try:
             return super().__call__(module, inputs, **patches)
         except Exception as error:
@@ -130,6 +129,12 @@ class ReportingInner(Inner):
 
     def freezes(self) -> bool:
         return bool(self._setting("freezing")) and not torch.is_grad_enabled()
+
+
+def _calls_as_strided(module: fx.GraphModule) -> bool:
+    graphs = (it.graph for it in module.modules() if isinstance(it, fx.GraphModule))
+    calls = (node for graph in graphs for node in graph.nodes if node.op.startswith("call_"))
+    return any("as_strided" in str(node.target) for node in calls)
 
 
 def _lowering_under(compile_id: str) -> Callable[..., Any]:

@@ -476,7 +476,7 @@ def control_flow_diversion(run: Callable[..., Any]) -> tuple[Any, Callable[..., 
 
 
 def inductor_knows_offsets() -> bool:
-    """Whether it lowers `as_strided` rightly for an input that has a storage offset."""
+    """Whether it lowers `as_strided` rightly for a tensor that has a storage offset."""
     return torch.__version__ >= "2.14"
 
 

@@ -78,6 +78,10 @@ def intercepting(session: "Session") -> Iterator[None]:
     handlers: dict[Any, Callable[..., Any]] = {
         private.call_module: session.call_module,
         **dict([private.control_flow_diversion(session.call_control_flow)]),
+        # An older PyTorch tells no mode of it.
+        private.forward_ad.make_dual: lambda *_, **__: session.cannot_follow(
+            "a function transform other than vmap, which calls make_dual"
+        ),
         **dict.fromkeys((*seeders, torch.set_default_dtype), session.change_global),
         **dict.fromkeys(questions, functools.partial(_answer, session)),
     }
