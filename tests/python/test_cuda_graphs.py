@@ -1,4 +1,4 @@
-"""Inductor replays a CUDA graph only in a new step, and then writes over the last step's results."""
+"""Inductor replays a CUDA graph only in a new step, and then writes over its last results."""
 
 import pytest
 import torch

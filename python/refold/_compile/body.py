@@ -116,7 +116,7 @@ class _Compilation:
         self._inputs: list[Any] = []
         self._is_static: list[bool] = []
 
-    def _new_symbol(self, position: int, outer: Any) -> torch.SymInt:
+    def _new_symbol(self, position: int, outer: Any) -> Any:
         shapes, source = self._stand_ins.shapes, private.LocalSource(f"size{position}")
         is_size = position < len(self._operands.symbols) and hint(outer) >= 2
         create = shapes.create_symbol if is_size else shapes.create_unspecified_symbol

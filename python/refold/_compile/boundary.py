@@ -92,7 +92,7 @@ class Promise(NamedTuple):
     @staticmethod
     def of(tensor: Tensor, requires_grad: bool | None, storage: int | None) -> "Promise":
         sizes, strides = (
-            tuple(it if type(it) is int else it.node.expr for it in extents)
+            tuple(it.node.expr if isinstance(it, torch.SymInt) else it for it in extents)
             for extents in (tensor.shape, tensor.stride())
         )
         return Promise(tensor.dtype, tensor.device, sizes, strides, requires_grad, storage)

@@ -101,7 +101,7 @@ class _Capture:
                         names.append(session.walk.path_in(write.change, key))
                 found = touched.get(id(old.value))
                 if found and type(new) is tensors.TracedTensor and new.dim() == found.tensor.dim():
-                    sizes = (it if type(it) is int else it.node.hint for it in new.shape)
+                    sizes = (n.node.hint if isinstance(n, torch.SymInt) else n for n in new.shape)
                     for at, pair in enumerate(zip(found.meta.sizes, sizes, strict=True)):
                         if pair[0] != pair[1] and id(old.value) not in session.found.stand_ins:
                             names.append(f"{found.path}.size({at})")

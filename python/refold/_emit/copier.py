@@ -73,6 +73,7 @@ class Copier(FunctionEmitter):
     def _copy(self, node: fx.Node, translate: Callable[[fx.Node], Any]) -> fx.Node:
         target = node.target
         if node.op in ("get_attr", "call_module"):
+            target = str(target)
             stored = operator.attrgetter(target)(self.source.module)
             if self._renames:
                 target = f"attribute_{len(self.attributes)}"

@@ -3,7 +3,7 @@
 import collections
 import hashlib
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -382,7 +382,7 @@ def _identifier(name: str, body: fx.GraphModule) -> str:
     """PyTorch takes equal identifiers for equal bodies, even in programs that were folded apart."""
     digest = hashlib.sha256(name.encode())
     for module in body.modules():
-        inputs = module.graph.find_nodes(op="placeholder")
+        inputs = cast(fx.GraphModule, module).graph.find_nodes(op="placeholder")
         described = [(str(n.meta["val"]), str(n.meta.get("tensor_meta"))) for n in inputs]
         digest.update(f"{module.code}{described}".encode())
     return f"refold_{digest.hexdigest()[:20]}"

@@ -5,7 +5,7 @@ import operator
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -123,8 +123,8 @@ class _Inliner:
                 meta["unbacked_bindings"] = values.bindings(meta["val"], bound)
             meta["val"] = values.copy(meta["val"])
         if node.op in ("get_attr", "call_module"):
-            stored = operator.attrgetter(target)(module)
-            target = target if is_own else name
+            stored = operator.attrgetter(str(target))(module)
+            target = str(target) if is_own else name
             if isinstance(stored, fx.GraphModule):
                 inner = _Inliner(stored, self._weights, self._made)
                 inner.append(stored, None, rename, values)
@@ -143,7 +143,9 @@ class _Inliner:
         outer: Rename | None,
         values: CallValues | None,
     ) -> tuple:
-        body, _, *operands = fx.node.map_arg(call.args, env.__getitem__)
+        arguments: tuple[Any, ...] = fx.node.map_arg(call.args, env.__getitem__)
+        body: fx.GraphModule = arguments[0]
+        operands = list(arguments[2:])
         site = outer(copies.site_of(call)) if outer else copies.site_of(call)
         names = [next(reversed(site[0].values()), ("",))[0]]
         names += [self._weights.get(getattr(operand, "name", ""), "") for operand in operands]
@@ -159,12 +161,13 @@ class _Inliner:
         def example(value: Any) -> Any:
             return value.meta.get("val") if isinstance(value, fx.Node) else value
 
-        inputs, outputs = body.graph.find_nodes(op="placeholder"), body.graph.output_node().args[0]
+        inputs = body.graph.find_nodes(op="placeholder")
+        outputs = cast(tuple, body.graph.output_node().args[0])
         boundary = [(example(a), example(b)) for a, b in zip(inputs, operands, strict=True)]
         for item in call.users:
             if item.target is operator.getitem:
                 result = values.copy(example(item)) if values else example(item)
-                boundary.append((example(outputs[item.args[1]]), result))
+                boundary.append((example(outputs[cast(int, item.args[1])]), result))
         return self.append(body, operands, rename, CallValues(self._made, boundary))
 
 

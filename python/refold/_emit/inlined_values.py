@@ -40,7 +40,7 @@ class CallValues:
     def bindings(self, value: Any, bound: dict[Any, Any]) -> dict[Any, Any]:
         """A node's `unbacked_bindings`. What a call finds in its data, no other call shares."""
         leaf = next(leaf for leaf in private.pytree.tree_leaves(value) if leaf is not None)
-        env = leaf.fake_mode.shape_env if isinstance(leaf, torch.Tensor) else leaf.node.shape_env
+        env = (leaf.fake_mode if isinstance(leaf, private.FakeTensor) else leaf.node).shape_env
         for symbol in bound.keys() - self._symbols.keys():
             with env.ignore_fresh_unbacked_symbols():
                 new = (
@@ -63,7 +63,7 @@ class CallValues:
         expression = node.expr.xreplace(self._symbols)
         return type(value)(type(node)(expression, node.shape_env, node.pytype, node.hint))
 
-    def _copy_tensor(self, value: torch.Tensor) -> torch.Tensor:
+    def _copy_tensor(self, value: "private.FakeTensor") -> torch.Tensor:
         meta, mode, storage = meta_of(value), value.fake_mode, private.storage_id(value)
         if self._symbols:
             meta = meta._replace(

@@ -15,7 +15,7 @@ from refold._fx.described import DescribedGraph
 from refold._fx.symbols import Symbols
 from refold._torch import private
 
-_NUMBER = {"dtype": torch.float64, "device": torch.device("cpu")}
+_NUMBER: dict[str, Any] = {"dtype": torch.float64, "device": torch.device("cpu")}
 
 
 def folded_module(

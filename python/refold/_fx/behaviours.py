@@ -29,7 +29,7 @@ class Behaviours:
         node = call.node
         inner = [graph.inner[used] for used in node.all_input_nodes if used in graph.inner]
         if node.op == "call_module":
-            call.op, call.identity = "a module call", node.target
+            call.op, call.identity = "a module call", str(node.target)
             seen = unknown("may do anything")
         elif call.op in self._pure:
             seen = Behaviour(is_local=True)

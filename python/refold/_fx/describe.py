@@ -9,7 +9,7 @@ import functools
 import operator
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -145,7 +145,7 @@ class _GraphDescriber:
         self._add_value(node, None, value, facts)
 
     def _add_attribute(self, node: fx.Node) -> None:
-        stored = operator.attrgetter(node.target)(self._graph.module)
+        stored = operator.attrgetter(str(node.target))(self._graph.module)
         if isinstance(stored, fx.GraphModule):
             inner = self._whole.describe(stored)
             self._graph.inner[node] = self._graph.inner[inner.number] = inner
@@ -341,5 +341,5 @@ class _GraphDescriber:
         for index, item in enumerate(items):
             self._add_value(node, index, item, facts[index])
         for reader in node.users:
-            graph.numbers[reader] = first + reader.args[1] % len(items)
+            graph.numbers[reader] = first + cast(int, reader.args[1]) % len(items)
             graph.values[graph.numbers[reader]].reader = reader

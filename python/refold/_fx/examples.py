@@ -89,6 +89,7 @@ def hint(size: Any) -> Any:
     if size.node.has_hint():
         return size.node.hint
     shapes, expression = size.node.shape_env, size.node.expr
+    assert shapes is not None
     values = {}
     for symbol in expression.free_symbols:
         bounds = shapes.var_to_range[symbol]
@@ -112,7 +113,7 @@ class ExampleDescriber:
     ) -> object:
         """`storage` replaces the example's own, and `trained` its `requires_grad`."""
         if is_plain_tensor(value):
-            key = (
+            key: tuple[Any, ...] = (
                 value.dtype,
                 value.device,
                 trained or value.requires_grad,

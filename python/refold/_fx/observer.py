@@ -124,7 +124,7 @@ class Observer:
             operators,
             autograd if takes_tensor else contextlib.nullcontext(),
         ):
-            if node.op == "call_method":
+            if isinstance(node.target, str):
                 result = getattr(args[0], node.target)(*args[1:], **kwargs)
             else:
                 result = node.target(*args, **kwargs)

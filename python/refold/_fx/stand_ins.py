@@ -47,7 +47,7 @@ class StandIns:
     def _plain(self, value: torch.Tensor, offset: Any) -> torch.Tensor:
         sizes, strides = self._sizes(value.shape), self._sizes(value.stride())
         offset = self.of(value.storage_offset()) if offset is None else offset
-        options = {"dtype": value.dtype, "device": value.device}
+        options: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
         if type(offset) is int and offset == 0:
             made = torch.empty_strided(sizes, strides, **options)
         else:

@@ -207,7 +207,7 @@ NAMES = {
     "find_and_load": "importlib._bootstrap:_find_and_load",
 }
 
-# Older versions lack these, and what uses them handles `Missing`. Each has the first that is tested.
+# Names that an older version lacks, each with one that has it. What uses them handles `Missing`.
 NEWER = {
     "combine_args_in_order": "2.14",
     "normalize_dynamic_shapes": "2.14",

@@ -93,7 +93,8 @@ class CaughtErrors:
             made = torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device=value.device
             )
-            made.untyped_storage().fill_(0)
+            memory: Any = made.untyped_storage()
+            memory.fill_(0)
             return made
 
         for function, arguments, kind in self._raised:

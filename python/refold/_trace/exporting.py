@@ -60,7 +60,8 @@ def _is_buffer_update(write: Write) -> bool:
         isinstance(old, torch.Tensor)
         and isinstance(new, torch.Tensor)
         and (new.dtype, new.device) == (old.dtype, old.device)
-        and [s if type(s) is int else s.node.maybe_as_int() for s in new.shape] == list(old.shape)
+        and [s.node.maybe_as_int() if isinstance(s, torch.SymInt) else s for s in new.shape]
+        == list(old.shape)
     )
 
 

@@ -24,7 +24,7 @@ def _bounds(low: int, high: int) -> tuple[Any, Any]:
     )
 
 
-def create_backed(env: ShapeEnv, hint: int, source: Any) -> torch.SymInt:
+def create_backed(env: ShapeEnv, hint: int, source: Any) -> Any:
     if hint > 1:
         symbol = env.create_symbol(hint, source, DimDynamic.DYNAMIC)
     else:

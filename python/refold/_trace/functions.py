@@ -34,7 +34,7 @@ _NEED_DATA = (
 _TO_NUMBER = (Tensor.__bool__, Tensor.__index__, Tensor.__int__, Tensor.__float__)
 _NEED_AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _CHANGE_THE_OBJECT = (
-    Tensor.grad.__set__,
+    tensors.DESCRIPTORS.grad.__set__,
     Tensor.register_hook,
     Tensor.register_post_accumulate_grad_hook,
     Tensor.retain_grad,
@@ -188,14 +188,14 @@ def function_handlers(session: "Session") -> dict[Any, Handler]:
     return {
         Tensor.__getitem__: index,
         Tensor.__setitem__: assign,
-        Tensor.data.__get__: lambda _, args, kwargs: args[0].detach(),
-        Tensor.data.__set__: set_data,
+        tensors.DESCRIPTORS.data.__get__: lambda _, args, kwargs: args[0].detach(),
+        tensors.DESCRIPTORS.data.__set__: set_data,
         Tensor.__deepcopy__: lambda _, args, kwargs: args[0].detach().clone(),
         Tensor.tolist: reading(lambda _, args, kwargs: tensors.to_list(args[0])),
         Tensor.__repr__: show,
         Tensor.__format__: show,
         Tensor.requires_grad_: set_requires_grad,
-        Tensor.requires_grad.__set__: set_requires_grad,
+        tensors.DESCRIPTORS.requires_grad.__set__: set_requires_grad,
         **dict.fromkeys(
             (torch.tensor, torch.as_tensor, Tensor.new_tensor), partial(_make_tensor, session)
         ),

@@ -1,5 +1,6 @@
 """Calls that no rule covers, which are asked of PyTorch's fake kernels."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import sympy
@@ -87,7 +88,8 @@ class FakeKernels:
                     return session.batching.shadows[id(value)]
                 return fakes.tensor(*self._recorder.facts(value)[:2], storages)
             if isinstance(value, _SYMBOLIC):
-                return fakes.value(self._recorder.scalar_to_python(value.node.number))
+                node: Any = value.node
+                return fakes.value(self._recorder.scalar_to_python(node.number))
             return value
 
         layouts_are_known = all(
@@ -164,7 +166,7 @@ class FakeKernels:
                 for bound, limit in ((known.lower, -INT64_MAX - 1), (known.upper, INT64_MAX))
             )
             self._recorder.add_symbol(name, None, low, high, not symbol.is_integer)
-            make = fakes.shape_env.create_symintnode
+            make: Callable[..., Any] = fakes.shape_env.create_symintnode
             make = make if symbol.is_integer else fakes.shape_env.create_symfloatnode
             fakes.symbols[name] = make(symbol, hint=None)
         renamed = {s: sympy.Symbol(names[s], **s.assumptions0) for s in expression.free_symbols}

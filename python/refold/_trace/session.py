@@ -275,7 +275,7 @@ class Session:
     def current_gpu(self) -> torch.device:
         """For `cuda` without an index. An export on the first GPU leaves it open, as PyTorch's."""
         index = ambient.current_device()
-        return torch.device("cuda", None if self.is_export and index == 0 else index)
+        return torch.device("cuda" if self.is_export and index == 0 else f"cuda:{index}")
 
     def new_scalar_node(self, number: int, pytype: type, constant: Any) -> sizes.SizeNode:
         node = sizes.SizeNode(self.recorder, self.cannot_follow, number, pytype, constant)

@@ -7,7 +7,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx.experimental.sym_node import SymNode
@@ -79,7 +79,7 @@ class SizeNode(SymNode):
         constant: Any,
     ) -> None:
         self.recorder, self.number, self.pytype, self.constant = recorder, number, pytype, constant
-        self.shape_env = _Questions(refuse)
+        self.shape_env: Any = _Questions(refuse)
         self._hint = None
 
     def noted(self, function: Any, caller: Any, *others: "SizeNode") -> "SizeNode":
@@ -129,7 +129,7 @@ class SizeNode(SymNode):
     def clone(self) -> "SizeNode":
         return self
 
-    def expect_true(self, *_where: object) -> bool:
+    def expect_true(self, *_where: object) -> Any:
         return self.constant if self.constant is not None else self.recorder.expect(self.number)
 
     def statically_known_true(self, *_where: object) -> bool:
@@ -181,7 +181,7 @@ class SizeNode(SymNode):
         order = (1, 4, 3, 2, 0)
         return self._all(sizes, strides, order) if len(sizes) == 5 else self.wrap_int(False)
 
-    wrap_bool = wrap_float = wrap_int
+    wrap_bool = wrap_float = cast(Any, wrap_int)
     maybe_as_bool = maybe_as_float = maybe_as_int
     int_ = bool_ = guard_int = guard_bool = guard_float = guard_size_oblivious = _guard(None)
     guard_or_false, guard_or_true = _guard(False), _guard(True)

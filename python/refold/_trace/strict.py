@@ -36,14 +36,14 @@ from refold._trace.operators import aten
 from refold._trace.session import Session
 
 _IN_TRAINING = {
-    Tensor.grad_fn.__get__: "a read of a tensor's grad_fn, as for a backward hook",
-    Tensor.is_leaf.__get__: "a read of a tensor's is_leaf",
+    tensors.DESCRIPTORS.grad_fn.__get__: "a read of a tensor's grad_fn, as for a backward hook",
+    tensors.DESCRIPTORS.is_leaf.__get__: "a read of a tensor's is_leaf",
     Tensor.register_post_accumulate_grad_hook: "a gradient hook",
     Tensor.retain_grad: "a call of retain_grad",
 }
 _REFUSED = {
-    Tensor.grad.__get__: "a read of a tensor's grad",
-    Tensor.grad.__set__: "an assignment to a tensor's grad",
+    tensors.DESCRIPTORS.grad.__get__: "a read of a tensor's grad",
+    tensors.DESCRIPTORS.grad.__set__: "an assignment to a tensor's grad",
     **dict.fromkeys(private.history_getters(), "a read of a tensor's version or base"),
     Tensor.__repr__: "the text of a tensor, which depends on data",
 }
@@ -110,10 +110,10 @@ class StrictSession(Session):
             self.handlers[function] = lambda *_, what=what: self.cannot_follow(what)
         for function, what in _IN_TRAINING.items():
             self.handlers[function] = functools.partial(self._refuse_in_training, what)
-        for function in (Tensor.requires_grad_, Tensor.requires_grad.__set__):
+        for function in (Tensor.requires_grad_, tensors.DESCRIPTORS.requires_grad.__set__):
             self.handlers[function] = self.gradients.set_requires_grad
         self.handlers[Tensor.register_hook] = self.gradients.register_hook
-        self.handlers[Tensor.data.__set__] = self._set_data
+        self.handlers[tensors.DESCRIPTORS.data.__set__] = self._set_data
         self.handlers[Tensor.__format__] = self._format
         self.handlers[torch.ops.higher_order.invoke_subgraph] = self._inline_region
         flex_attention.FlexAttention(self)
@@ -303,11 +303,12 @@ class StrictSession(Session):
             return args[0](*args[2:])
 
     def call_control_flow(
-        self, original: object, function: Callable[..., Any], args: tuple, kwargs: Any = None
+        self, function: Callable[..., Any], args: tuple, kwargs: Any = None
     ) -> Any:
         if function.__name__ == "_invoke_subgraph_placeholder_wrapper":
-            return args[0](*args[1], **args[2])
-        return super().call_control_flow(original, function, args, kwargs)
+            with self.following_functions():
+                return args[0](*args[1], **dict(*args[2:]))
+        return super().call_control_flow(function, args, kwargs)
 
     def operator_handler(self, target: Any) -> Callable[..., Any] | None:
         if getattr(target, "overloadpacket", None) in _VIEWS_IN_PLACE:

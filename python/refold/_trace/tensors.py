@@ -9,6 +9,9 @@ import torch
 from refold import _core
 from refold._torch import private
 
+# The class, for its descriptors. PyTorch's types have each property's value in their place.
+DESCRIPTORS: Any = torch.Tensor
+
 
 class Meta(NamedTuple):
     """A tensor's metadata. An integer that is symbolic is its text, or a `SymInt`."""
@@ -43,7 +46,7 @@ def why_not_plain(tensor: torch.Tensor) -> str:
         function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
         if kind.__torch_dispatch__ is not private.no_torch_dispatch or function not in (
             private.no_torch_function,
-            torch.Tensor.__torch_function__.__func__,
+            DESCRIPTORS.__torch_function__.__func__,
         ):
             return f"a tensor of the subclass {kind.__name__}"
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
