@@ -20,6 +20,7 @@ class _Operators(nn.Module):
             *(f(low, 1) for f in (torch.softmax, torch.log_softmax, torch.cumsum, torch.sum)),
             *(f(low) for f in (torch.exp, torch.rsqrt, torch.trapezoid, F.softplus, F.normalize)),
             *(f(low, (8,)) for f in (F.layer_norm, F.rms_norm)),
+            F.rms_norm(low, (8,), x[0, 0, 0]),
             *(F.interpolate(image, scale_factor=2, mode=it) for it in ("nearest", "bilinear")),
             *(F.scaled_dot_product_attention(low, low, low, is_causal=it) for it in (True, False)),
             F.scaled_dot_product_attention(low, low, low, x[0, 0] > 0),
@@ -36,7 +37,7 @@ class _Operators(nn.Module):
         )
 
 
-def _layout(tensor):
+def layout(tensor):
     strides = [
         stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
     ]
@@ -52,8 +53,8 @@ class _Comparer(fx.Interpreter):
         real, traced = super().run_node(node), node.meta.get("val")
         if node.op == "call_function" and isinstance(real, torch.Tensor):
             self.compared += 1
-            if _layout(real) != _layout(traced):
-                found = f"{node.target}: traced {_layout(traced)}, real {_layout(real)}"
+            if layout(real) != layout(traced):
+                found = f"{node.target}: traced {layout(traced)}, real {layout(real)}"
                 self.differences.setdefault(node.target, found)
         return real
 

@@ -11,7 +11,7 @@ import inspect
 import os
 import pkgutil
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -202,12 +202,17 @@ NAMES = {
     "call_module": "torch.nn:Module._wrapped_call_impl",
     "compile_control_flow": "torch._higher_order_ops.utils:_hop_compile_and_call",
     "infer_lazy_parameters": "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
+    "GenerationTracker": "torch._dynamo.mutation_guard:GenerationTracker",
     "eval_frame": "torch._dynamo.eval_frame",
     "find_and_load": "importlib._bootstrap:_find_and_load",
 }
 
-# Only some calls need these, and older versions lack them. Those calls handle `Missing`.
-NEWER = frozenset(("combine_args_in_order", "normalize_dynamic_shapes"))
+# Names that an older version lacks, each with one that has it. What uses them handles `Missing`.
+NEWER = {
+    "combine_args_in_order": "2.14",
+    "normalize_dynamic_shapes": "2.14",
+    "compile_control_flow": "2.13",
+}
 
 # These modules take long to import, so their names are checked only for the use that needs them.
 _SLOW_MODULES = {
@@ -237,6 +242,7 @@ _ATTRIBUTES = {
     "_non_persistent_buffers_set _parameters",
     "torch._dynamo.config": "_config",
     "torch._dynamo.eval_frame": "_stance",
+    "torch._dynamo.mutation_guard:GenerationTracker": "generation",
     "torch._functorch.predispatch": "_add_batch_dim _remove_batch_dim _vmap_decrement_nesting "
     "_vmap_increment_nesting",
 }
@@ -463,6 +469,32 @@ def lazy_backward_compilers() -> Any:
     return getattr(__getattr__("backward_wrappers"), "_AutogradBackwardCompiler", None)
 
 
+def control_flow_diversion(run: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+    """A function and its handler, by which `torch.cond` and its kin reach `run`, and not Dynamo.
+
+    `run` takes their wrapper, its arguments and its keywords.
+    """
+    with contextlib.suppress(Missing):
+        return _named("compile_control_flow"), lambda _, *call: run(*call)
+
+    def compile_other(original: Any, model: Any = None, **options: Any) -> Any:
+        home = str(getattr(model, "__module__", ""))
+        if home.startswith(("torch._higher_order_ops.", "torch.ops.higher_order")):
+            return lambda *args, **kwargs: run(model, args, kwargs)
+        return original(model, **options)
+
+    return torch.compile, compile_other
+
+
+def inductor_knows_offsets() -> bool:
+    """Whether it lowers `as_strided` rightly for a tensor that has a storage offset."""
+    return torch.__version__ >= "2.14"
+
+
+def is_autocast_on_cuda(operator: Any) -> bool:
+    return operator.has_kernel_for_dispatch_key(_named("DispatchKey").AutocastCUDA)
+
+
 def vmap_markers() -> tuple[Any, ...]:
     """What opens and closes a level, adds and removes a dimension, and loads decompositions."""
     module = __getattr__("predispatch")
@@ -531,6 +563,23 @@ def stance() -> str:
     """That of `torch.compiler.set_stance`. Where Dynamo is switched off, it is `force_eager`."""
     is_off = os.environ.get("TORCHDYNAMO_DISABLE") == "1" or _named("dynamo_config").disable
     return "force_eager" if is_off else _named("eval_frame")._stance.stance
+
+
+def begin_step() -> None:
+    """Inductor replays a CUDA graph, over the results of the last replay, only in a new step."""
+    _named("GenerationTracker").generation += 1
+
+
+@contextlib.contextmanager
+def in_same_step() -> Iterator[None]:
+    """Around one call of `torch.compile`'s, which would begin a step."""
+    tracker = _named("GenerationTracker")
+    step = tracker.generation
+    tracker.generation -= 1
+    try:
+        yield
+    finally:
+        tracker.generation = max(tracker.generation, step)
 
 
 def _named(name: str) -> Any:

@@ -12,7 +12,7 @@ from refold._state.calls import Calls
 from refold._state.natives import Kind
 from refold._state.walk import Walk
 from refold._state.watch import Watch
-from refold._torch import private
+from refold._torch import ambient, private
 from refold._trace import (
     expressions,
     functions,
@@ -230,11 +230,13 @@ class Session:
             self.modules.leave()
 
     def call_control_flow(
-        self, _original: object, function: Callable[..., Any], args: tuple, kwargs: Any = None
+        self, function: Callable[..., Any], args: tuple, kwargs: Any = None
     ) -> Any:
-        if function.__name__ == "_invoke_subgraph_placeholder_wrapper":
-            return self.control_flow.region(*args)
-        return function(*args, **(kwargs or {}))
+        # PyTorch 2.11 has taken the mode off by now.
+        with self.following_functions():
+            if function.__name__ == "_invoke_subgraph_placeholder_wrapper":
+                return self.control_flow.region(*args)
+            return function(*args, **(kwargs or {}))
 
     def change_global(self, original: Callable[..., Any], *args: Any, **_kwargs: Any) -> Any:
         name, source = original.__name__, self.recorder.source()
@@ -269,6 +271,11 @@ class Session:
             if handler is None:
                 return function(*args, **(kwargs or {}))
             return handler(function, args, kwargs or {})
+
+    def current_gpu(self) -> torch.device:
+        """For `cuda` without an index. An export on the first GPU leaves it open, as PyTorch's."""
+        index = ambient.current_device()
+        return torch.device("cuda" if self.is_export and index == 0 else f"cuda:{index}")
 
     def new_scalar_node(self, number: int, pytype: type, constant: Any) -> sizes.SizeNode:
         node = sizes.SizeNode(self.recorder, self.cannot_follow, number, pytype, constant)
