@@ -4,6 +4,7 @@ ATen takes a probability as a constant, and its overloads for a tensor draw othe
 operator of refold's reads the tensor when it runs, and lets the very same kernel draw the noise.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -40,10 +41,16 @@ _library.define(
 _library.impl(
     "noise", lambda like, rate, name: _draw(like, rate.item(), name), "CompositeExplicitAutograd"
 )
-torch.library.register_fake("refold::noise", lambda like, _, name: _draw(like, 0.5, name))
+
+
+@functools.cache
+def _register_fake() -> None:
+    """When it is first needed, since PyTorch searches every loaded module for the caller."""
+    torch.library.register_fake("refold::noise", lambda like, _, name: _draw(like, 0.5, name))
 
 
 def add_noise(graph: fx.Graph, operator: Any, tensor: fx.Node, probability: fx.Node) -> fx.Node:
+    _register_fake()
     like = graph.call_function(aten.detach.default, (tensor,))
     name = operator.overloadpacket.__name__
     noise = graph.call_function(torch.ops.refold.noise.default, (like, probability, name))
