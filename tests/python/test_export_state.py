@@ -279,3 +279,16 @@ def test_weights_are_not_read():
 def test_bad_arguments(model, args):
     with pytest.raises(TypeError, match="Module|tuple"):
         refold.export(model, args)
+
+
+def test_nothing_in_inference_mode_gets_a_gradient():
+    class Frozen(torch.nn.Linear):
+        def forward(self, x):
+            with torch.inference_mode():
+                with torch.no_grad():
+                    first = super().forward(x)
+                second = super().forward(x)
+            return first + 1, second + 1, super().forward(x)
+
+    program = refold.export(Frozen(2, 2), (torch.ones(2),), fallback=False)
+    assert [it.requires_grad for it in program.module()(torch.ones(2))] == [False, False, True]

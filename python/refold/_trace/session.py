@@ -95,6 +95,14 @@ class Session:
         self._function_mode = _FunctionMode(self)
         self._outer_keys = private.included_keys(), private.excluded_keys()
         self._is_running = False
+        for switch in (torch.inference_mode.__enter__, torch.inference_mode.__exit__):
+            self.watch.on_start[id(switch.__code__)] = self._follow_inference_mode
+
+    def _follow_inference_mode(self, frame: types.FrameType) -> None:
+        def follow(_result: object) -> None:
+            self.scopes.move_to(self.scopes.current._replace(grad_enabled=torch.is_grad_enabled()))
+
+        self.watch.until_return(frame, follow)
 
     def close(self) -> None:
         self.inputs.declarations.freeze_steps()

@@ -128,8 +128,6 @@ class StrictSession(Session):
         for is_recursive in (True, False):
             wrapper = torch.compiler.disable(_is_users_function, is_recursive)
             on_start[id(wrapper.__code__)] = self._refuse_disabled
-        for switch in (torch.inference_mode.__enter__, torch.inference_mode.__exit__):
-            on_start[id(switch.__code__)] = self._follow_inference_mode
         on_start[id(private.infer_lazy_parameters.__code__)] = self._meet_lazy_module
         self.calls.handlers[id(type)] = self._call_type
         self.watch.on_raise = self._on_raise
@@ -351,12 +349,6 @@ class StrictSession(Session):
         """PyTorch disables functions of its own too, only to keep Dynamo out of them."""
         if _is_users_function(frame.f_locals["fn"]):
             self.cannot_follow("a function under torch.compiler.disable")
-
-    def _follow_inference_mode(self, frame: FrameType) -> None:
-        def follow(_result: object) -> None:
-            self.scopes.move_to(self.scopes.current._replace(grad_enabled=torch.is_grad_enabled()))
-
-        self.watch.until_return(frame, follow)
 
     def _meet_lazy_module(self, _frame: FrameType) -> NoReturn:
         self.fail(RunsOnceEagerly("it makes parameters"))
