@@ -1,4 +1,4 @@
-"""A function transform inside a model. Each version of PyTorch shows a tracer other parts of it."""
+"""Transforms and control flow in a model. Each version of PyTorch shows a tracer other parts."""
 
 import pytest
 import torch
@@ -35,3 +35,25 @@ def test_it_is_compiled_as_in_eager(name):
 def test_the_tracer_of_an_export_refuses_a_derivative(name):
     with pytest.raises(refold.TraceError):
         refold.export(Around(lambda _, x: TRANSFORMS[name](x)), (torch.ones(3),), fallback=False)
+
+
+@torch.compiler.nested_compile_region
+def marked(x):
+    return x.sin() * 2
+
+
+CONTROL_FLOW = {
+    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+    "while_loop": lambda x: torch.while_loop(lambda y: y.sum() < 9, lambda y: (y + 1,), (x,))[0],
+    "marked region": lambda x: marked(marked(x)),
+}
+
+
+@pytest.mark.parametrize("name", CONTROL_FLOW)
+@torch.no_grad()
+def test_control_flow_is_traced_without_dynamo(name):
+    function = CONTROL_FLOW[name]
+    compiled = refold.compile(function, inner="aot_eager", fullgraph=True)
+    program = refold.export(Around(lambda _, x: function(x)), (torch.ones(3),), fallback=False)
+    for x in (torch.ones(3), -torch.ones(3)):
+        torch.testing.assert_close([compiled(x), program.module()(x)], [function(x)] * 2)

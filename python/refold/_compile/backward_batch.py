@@ -61,6 +61,16 @@ def _listen() -> None:
     compilers.__init__, compilers.get_or_compile = __init__, get_or_compile
 
 
+def each_together(lower: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor's lowering. An older PyTorch hides the other parts, so each is one build."""
+
+    def lowering(*args: Any, **kwargs: Any) -> Any:
+        with kernel_batch.together() if kwargs.get("is_backward") else contextlib.nullcontext():
+            return lower(*args, **kwargs)
+
+    return lower if moved.missing("compile") or private.lazy_backward_compilers() else lowering
+
+
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """Around the forward compiles of the parts. It joins an outer block."""

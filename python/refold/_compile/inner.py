@@ -43,6 +43,7 @@ class Inner:
             logs.warn("refold keeps a graph from Inductor, which gets as_strided wrong before 2.14")
             return private.lookup_backend("aot_eager")(module, inputs)
         config = self._inductor.config | patches
+        lower = backward_batch.each_together(lower)
         return private.compile_fx(module, inputs, lower, config_patches=config)
 
     def compile_whole(self, module: fx.GraphModule, inputs: list[Any], **patches: Any) -> Any:
