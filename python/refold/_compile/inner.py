@@ -174,7 +174,7 @@ class Conditions:
             Ambient.now(),
             torch.get_default_device(),
             current_device(),
-            private.top_hooks(True),
+            private.hook_graphs(),
             private.global_state(),
         )
 
