@@ -37,7 +37,7 @@ _TORCH_TRUSTED = (
 _STANDARD_TRUSTED = (
     *("abc.", "ast.", "dataclasses.", "dis.", "enum.", "importlib", "inspect.", "linecache."),
     *("numbers.", "re/", "re.", "sre_", "tokenize.", "traceback.", "typing.", "warnings."),
-    *("_py_warnings.", "annotationlib.", "bdb.", "pdb.", "cmd."),
+    *("_py_warnings.", "annotationlib.", "bdb.", "pdb.", "cmd.", "sysconfig"),
 )
 # They work out values, for PyTorch or for the model. NumPy's generators and files do not.
 _CALCULATORS = ("/sympy/", "/mpmath/", "/numpy/")
