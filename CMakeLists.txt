@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(refold VERSION 0.2.0 LANGUAGES CXX)
+project(refold VERSION 0.3.0 LANGUAGES CXX)
 
 option(REFOLD_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(REFOLD_BUILD_TOOLS "Build the refold command" ${PROJECT_IS_TOP_LEVEL})

@@ -1,6 +1,6 @@
 """The commands in README.md and docs/ run as shown, and their C++ is text of compiled files.
 
-docs/development.md states the conventions. REFOLD_BIN names the folder of the built programs.
+tests/README.md states the conventions. REFOLD_BIN names the folder of the built programs.
 """
 
 import os
@@ -13,16 +13,22 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("REFOLD_BIN", ROOT / "build/release/bin"))
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("*.md"), ROOT / "tests/README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMPILED = ["examples", "tests", "bench", *(p.relative_to(ROOT) for p in ROOT.glob("*/include"))]
 
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 OURS = re.compile(r"(\w+=\S+ +)*(refold |build/release/bin/(?!refold_bench))")
+LINK = re.compile(r"\]\(([^)#:\s]*)(?:#([^)]*))?\)")
 PLACEHOLDER = re.compile(r"[ =/][A-Z]+(\.\.\.)?(?![\w=.])")
 
 
 def blocks(page, *languages):
     return [(kind, text) for kind, text in BLOCK.findall(page.read_text()) if kind in languages]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings]
 
 
 def significant_lines(text):
@@ -97,13 +103,14 @@ class Docs(unittest.TestCase):
                     found = any(is_excerpt(snippet, source, "// ...") for source in sources)
                     self.assertTrue(found, f"no compiled file has these lines:\n{snippet}")
 
-    def test_links_lead_to_files(self):
+    def test_links_lead_to_files_and_headings(self):
         for page in PAGES:
-            for target in re.findall(
-                r"\]\(([^)#:\s]+)(?:#[^)]*)?\)", BLOCK.sub("", page.read_text())
-            ):
+            for target, heading in LINK.findall(BLOCK.sub("", page.read_text())):
                 with self.subTest(page=page.name, target=target):
-                    self.assertTrue((page.parent / target).exists())
+                    path = page.parent / target if target else page
+                    self.assertTrue(path.exists())
+                    if heading:
+                        self.assertIn(heading, anchors(path))
 
     def test_an_excerpt_keeps_lines_whole_and_in_order(self):
         whole = "one\n  two\n\nthree\nfour\n"

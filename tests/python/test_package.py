@@ -1,6 +1,5 @@
 import io
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -187,16 +186,3 @@ def test_a_module_without_examples_is_left_unfolded():
     )
     assert not report.bodies
     assert "no example" in report.refusals[0].summary
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{it}.md" for it in ("python", "backend", "compile", "reports"))]
-)
-def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    model, inputs = models.llama(32)
-    names = {"refold": refold, "torch": torch, "model": model, "inputs": inputs}
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert snippets
-    for snippet in snippets:
-        exec(snippet, names)

@@ -108,5 +108,7 @@ def test_the_frame_in_compile():
 
     for size in (2, 3):
         torch.compile(double, backend=backend, dynamic=False)(torch.ones(size))
-    assert seen[0] == ("double [0/0]", None) and "size mismatch" in seen[1][1]
-    assert private.frame_in_compile() == ("torch.compile", None)
+    entered, number, reason = seen[1]
+    assert entered == [double.__code__] and (str(number), number.frame_compile_id) == ("0/1", 1)
+    assert seen[0][2] is None and "size mismatch" in reason
+    assert private.frame_in_compile() == ([], None, None)

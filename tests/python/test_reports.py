@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ import torch
 from torch import nn
 
 import refold
+
+needs_own_tracer = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
 
 
 class Layer(nn.Module):
@@ -65,6 +68,7 @@ def test_nodes_left_is_what_the_compiler_got_plus_the_calls(split):
     assert report.mismatches[0].summary == "module 3 differs from module 0"
 
 
+@needs_own_tracer
 def test_compile_counts_and_names_its_phases_as_the_backend_does():
     model, inner = stack(), Counting()
     model[3].step = lambda layer, x: x.erf()
@@ -313,3 +317,104 @@ def test_advice_to_decompose_a_write():
     lowered = program.run_decompositions({})
     assert refold.analyze(lowered).nodes_left < first.nodes_left
     torch.testing.assert_close(refold.fold(lowered).module()(X), stack(counting_calls, depth=3)(X))
+
+
+def dropping(layer, x):
+    return nn.functional.dropout(x, layer.factor)
+
+
+def test_advice_to_compile_rates_and_indices():
+    table = torch.randn(6, 4)
+    for step, numbers in (
+        (dropping, [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]),
+        (lambda layer, x: x + table[layer.factor], [0, 0, 0, 3, 0, 0]),
+    ):
+        model = stack(step)
+        for layer, number in zip(model, numbers, strict=True):
+            layer.factor = number
+        assert "With refold.compile" in refold.analyze(model, (X,)).mismatches[0].advice
+        with refold.record() as reports, torch.no_grad():
+            refold.compile(model, inner="eager")(X)
+        assert not reports[0].mismatches and reports[0].bodies[0].calls == 6
+
+
+def passing_on(function):
+    def wrapper(self, *args, **kwargs):
+        return function(self, *args, **kwargs)
+
+    return wrapper
+
+
+class Decorated(nn.Module):
+    @passing_on
+    def forward(self, x):
+        return x.sin()
+
+
+class Broken(nn.Module):
+    def forward(self, x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+
+def test_a_graph_from_dynamo_has_its_class_in_its_name():
+    reports = [
+        it for model in (Decorated(), nn.Linear(4, 4), Broken()) for it in compiled(model)[0]
+    ]
+    line = Broken.forward.__code__.co_firstlineno + 2
+    assert [report.name.partition(" [")[0] for report in reports] == [
+        "Decorated.forward",
+        "Linear.forward",
+        "Broken.forward",
+        f"Broken.forward after line {line}",
+    ]
+
+
+def test_the_last_compile_of_dynamo_mentions_its_limit():
+    with torch._dynamo.config.patch(recompile_limit=3):
+        reports, _ = compiled(Decorated(), *(torch.ones(n) for n in range(2, 7)), dynamic=False)
+    assert ["recompile limit is 3" in str(report) for report in reports] == [False, False, True]
+
+
+@needs_own_tracer
+def test_calls_past_the_recompile_limit_are_no_graphs():
+    run = refold.compile(Decorated(), inner="eager", dynamic=False, recompile_limit=2)
+    with refold.record() as reports:
+        for size in range(2, 7):
+            run(torch.ones(size))
+    text = str(reports)
+    assert text.startswith("2 graphs: ") and " 0 nodes" not in text
+    assert text.count("recompile limit of 2. Raise recompile_limit") == 1
+
+
+@needs_own_tracer
+def test_one_entry_lists_the_obstacles_with_what_to_do():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x * 2 if x.sum() > 0 else x
+
+    class Drawing(nn.Module):
+        def forward(self, x):
+            return x * random.random()
+
+    model = nn.Sequential(Branching(), nn.Linear(4, 4), Drawing())
+    with refold.record() as reports, pytest.warns(UserWarning):
+        refold.compile(model, inner="eager")(X)
+    [entry] = [report for report in reports if report.fallbacks]
+    branch, draw = entry.fallbacks
+    assert "Use torch.where" in branch and "Draw with torch" in draw
+    assert str(entry).startswith("Sequential: code that refold does not compile")
+    assert str(reports).startswith(f"{len(reports) - 1} graphs: ")
+
+
+def changing_its_input(x):
+    return x.t_().sin()
+
+
+def test_a_graph_that_is_left_whole_says_what_to_do():
+    with torch._inductor.config.patch(freezing=True):
+        [frozen], _ = compiled(stack())
+    assert frozen.fallbacks[0].endswith("Turn Inductor's freezing off to share the layers.")
+    [changed], _ = compiled(changing_its_input, X.clone())
+    assert changed.fallbacks[0].endswith("a view instead of the in-place one.")

@@ -86,7 +86,8 @@ std::string why_little_is_shared(const Report& report) {
 
 std::string summary_line(const Report& report) {
   const History& history = report.history;
-  std::string line = report.name + ": " + refold::detail::summary_line(report.analysis);
+  std::string line = report.name + ": ";
+  line += is_graph(report) ? refold::detail::summary_line(report.analysis) : headline(report);
   if (!history.phases.empty()) line += ", time: " + duration(total_seconds(history));
   if (!history.fallbacks.empty()) line += ", fallback: " + history.fallbacks.back();
   return line;

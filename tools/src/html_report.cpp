@@ -208,7 +208,7 @@ std::string graph_section(const Report& report, const std::string& anchor) {
                                  anchor, escaped(report.name), headline(report));
   page += section("Fell back", report.history.fallbacks, paragraph);
   page += section("Compiled again", report.history.recompiles, paragraph);
-  if (report.history.is_folded) page += strip(analysis, anchor + 'm');
+  if (report.history.is_folded && is_graph(report)) page += strip(analysis, anchor + 'm');
   page += bodies_table(analysis);
   page += section("Failed", report.failures, [](const FailedNode& failure) {
     return fmt::format("<p>{}: {}</p>", code(failure.node), escaped(failure.message));
@@ -286,7 +286,7 @@ std::string detail::to_html(std::span<const Report* const> reports) {
           ? ""
           : fmt::format("<p class=faint>and {}</p>",
                         counted(reports.size() - shown.size(), "quicker graph"));
-  return html::whole_page(counted(reports.size(), "graph"),
+  return html::whole_page(counted(reports.size(), "report"),
                           fmt::format("<nav><h1>{}</h1><table>{}</table>{}</nav>\n{}",
                                       headline(reports), links, rest, sections));
 }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <set>
 
@@ -32,10 +33,14 @@ double total_seconds(const History& history) {
   return total;
 }
 
+bool is_graph(const Report& report) {
+  return report.analysis.nodes > 0 || report.history.fallbacks.empty();
+}
+
 std::string headline(const Report& report) {
   const Analysis& analysis = report.analysis;
   if (!report.history.is_folded) return counted(analysis.nodes, "node") + ", not folded";
-  if (analysis.nodes == 0 && !report.history.fallbacks.empty()) return "not traced by refold";
+  if (!is_graph(report)) return "code that refold does not compile";
   const std::string start = fmt::format("{}, {} left to compile", counted(analysis.nodes, "node"),
                                         grouped(analysis.nodes_left));
   if (analysis.nodes_left >= analysis.nodes)
@@ -47,7 +52,9 @@ std::string headline(const Report& report) {
 }
 
 std::string headline(std::span<const Report* const> reports) {
-  if (reports.empty()) return "refold handled no graph";
+  const auto graphs = static_cast<uint64_t>(
+      std::ranges::count_if(reports, [](const Report* report) { return is_graph(*report); }));
+  if (graphs == 0) return "refold handled no graph";
   Report all;
   double seconds = 0;
   for (const Report* report : reports) {
@@ -55,8 +62,7 @@ std::string headline(std::span<const Report* const> reports) {
     all.analysis.nodes_left += report->analysis.nodes_left;
     seconds += total_seconds(report->history);
   }
-  return fmt::format("{}: {}, in {}", counted(reports.size(), "graph"), headline(all),
-                     duration(seconds));
+  return fmt::format("{}: {}, in {}", counted(graphs, "graph"), headline(all), duration(seconds));
 }
 
 std::string price(uint64_t nodes, double seconds) {

@@ -14,6 +14,8 @@ std::string counted(uint64_t number, std::string_view one, std::string_view many
 /// Such as `12 ms` or `3.4 s`.
 std::string duration(double seconds);
 double total_seconds(const History& history);
+/// False for a note on code that runs uncompiled.
+bool is_graph(const Report& report);
 /// Such as `5,013 nodes, 222 left to compile (22.6x fewer)`.
 std::string headline(const Report& report);
 /// Such as `3 graphs: 5,013 nodes, 222 left to compile (22.6x fewer), in 7.1 s`.

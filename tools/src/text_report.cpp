@@ -192,8 +192,8 @@ std::string detail::to_text(std::span<const Report* const> reports) {
     TextPage page({});
     const History& history = report->history;
     const Analysis& analysis = report->analysis;
-    const std::string title = fmt::format("{}: {}, in {}", report->name, headline(*report),
-                                          duration(total_seconds(history)));
+    std::string title = fmt::format("{}: {}", report->name, headline(*report));
+    if (is_graph(*report)) title += ", in " + duration(total_seconds(history));
     if (history.fallbacks.empty() && history.recompiles.empty() && analysis.mismatches.empty() &&
         analysis.refusals.empty() && analysis.designs.empty()) {
       if (++quiet_count <= most_quiet_graphs)

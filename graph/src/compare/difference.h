@@ -29,9 +29,10 @@ enum class Property : uint8_t {
 
 struct Difference : Mismatch {
   Property property = Property::other;
-  /// Set only where it is known: the constant can become an operand, or a copy can stand in for
-  /// the tensor that overlaps.
+  /// Set only where it is known: the constant can become an operand of any body, or of a compiled
+  /// function, or a copy can stand in for the tensor that overlaps.
   bool may_be_lifted = false;
+  bool may_be_lifted_in_a_function = false;
   bool may_be_cloned = false;
 };
 

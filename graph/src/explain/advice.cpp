@@ -30,10 +30,24 @@ const char* advice_for_metadata(Property property) {
 }
 
 const char* advice_for_drop_rate(const Difference& difference) {
-  return difference.may_be_lifted
-             ? "With --lift-numbers (lift_numbers=True), as in a compile, all rates but 0 share a "
-               "body. One rate for all would too, but changes how the model trains."
-             : "One rate for all would share a body, but changes how the model trains.";
+  if (difference.may_be_lifted) {
+    return "With --lift-numbers (lift_numbers=True), as in a compile, all rates but 0 share a "
+           "body. One rate for all would too, but changes how the model trains.";
+  }
+  if (difference.may_be_lifted_in_a_function) {
+    return "With refold.compile or the backend's split=True, all rates but 0 and 1 share a body. "
+           "One rate for all would too, but changes how the model trains.";
+  }
+  return "One rate for all would share a body, but changes how the model trains.";
+}
+
+const char* advice_for_constant(const Difference& difference) {
+  if (difference.property == Property::drop_rate) return advice_for_drop_rate(difference);
+  if (difference.may_be_lifted)
+    return "Keep the number in a buffer, or fold with --lift-numbers (lift_numbers=True).";
+  if (difference.may_be_lifted_in_a_function)
+    return "With refold.compile or the backend's split=True, the number becomes an operand.";
+  return "If it is meant, there is nothing to do. Otherwise give each copy the same value.";
 }
 
 // A function enters a scope of settings again, which a body of one graph cannot.
@@ -51,12 +65,7 @@ const char* advice_for(const Difference& difference) {
     case MismatchKind::op:
       return "If it is meant, there is nothing to do. Otherwise run the same operators in each "
              "copy.";
-    case MismatchKind::constant:
-      if (difference.property == Property::drop_rate) return advice_for_drop_rate(difference);
-      return difference.may_be_lifted
-                 ? "Keep the number in a buffer, or fold with --lift-numbers (lift_numbers=True)."
-                 : "If it is meant, there is nothing to do. Otherwise give each copy the same "
-                   "value.";
+    case MismatchKind::constant: return advice_for_constant(difference);
     case MismatchKind::wiring:
       return "If it is meant, there is nothing to do. Otherwise connect the values alike in each "
              "copy.";

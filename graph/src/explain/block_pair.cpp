@@ -224,6 +224,13 @@ Cause BlockPair::cause_at(size_t left_field, size_t right_field) {
                                  nodes_.graph.node(field.node));
     };
     difference.may_be_lifted = is_liftable(a) && is_liftable(b);
+    const auto suits_a_function = [&](const Field& field) {
+      const uint8_t place =
+          liftable_in_a_function(nodes_.encoder.program().context(), {nodes_.graph, nodes_.facts},
+                                 nodes_.graph.node(field.node));
+      return place != 0 && place == field.position;
+    };
+    difference.may_be_lifted_in_a_function = suits_a_function(a) && suits_a_function(b);
   }
   return cause;
 }

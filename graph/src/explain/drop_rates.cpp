@@ -256,8 +256,10 @@ void explain_rates(NodeSequence& nodes, const BlockList& list, std::span<const R
   };
   const Node& with_number = nodes.graph.nodes()[known];
   Difference difference{{MismatchKind::constant, "drop rate", side(usual)}, Property::drop_rate};
-  difference.may_be_lifted = has_liftable_number(nodes.encoder.program().context(),
-                                                 {nodes.graph, nodes.facts}, with_number);
+  const Context& context = nodes.encoder.program().context();
+  difference.may_be_lifted = has_liftable_number(context, {nodes.graph, nodes.facts}, with_number);
+  difference.may_be_lifted_in_a_function =
+      liftable_in_a_function(context, {nodes.graph, nodes.facts}, with_number) != 0;
 
   std::vector<std::string> usual_labels;
   std::vector<const RateGroup::Member*> others{&odd};

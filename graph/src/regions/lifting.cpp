@@ -51,18 +51,6 @@ bool has_liftable_index(const Context& context, const Node& node,
   return place.kind() == ArgumentKind::integer && place.integer() >= 0;
 }
 
-uint8_t liftable_operand(const Context& context, const KnownGraph& known, const Node& node,
-                         const Target& target) {
-  if (has_liftable_number(context, known, node)) return 1;
-  const std::span<const Operand> operands = known.graph.operands(node);
-  if (!target.lifts_probabilities_and_indices || operands.empty() || !operands[0].is_value() ||
-      !known.facts.value(operands[0].value()).is_tensor() || node.op->index == 0) {
-    return 0;
-  }
-  if (has_liftable_probability(context, node, operands)) return 1;
-  return has_liftable_index(context, node, operands) ? index_of_select : 0;
-}
-
 }  // namespace
 
 // Beside an integer tensor, or one of rank 0, the float64 would decide the result's dtype.
@@ -92,12 +80,26 @@ bool has_liftable_number(const Context& context, const KnownGraph& known, const 
   return !has_alpha && can_lift_number(node.op->name(), context.meta(self.tensor().meta));
 }
 
+uint8_t liftable_in_a_function(const Context& context, const KnownGraph& known, const Node& node) {
+  if (has_liftable_number(context, known, node)) return 1;
+  const std::span<const Operand> operands = known.graph.operands(node);
+  if (operands.empty() || !operands[0].is_value() ||
+      !known.facts.value(operands[0].value()).is_tensor() || node.op->index == 0) {
+    return 0;
+  }
+  if (has_liftable_probability(context, node, operands)) return 1;
+  return has_liftable_index(context, node, operands) ? index_of_select : 0;
+}
+
 std::vector<uint8_t> find_liftable(const Context& context, const KnownGraph& known,
                                    const Target& target) {
   std::vector<uint8_t> found;
   found.reserve(known.graph.nodes().size());
-  for (const Node& node : known.graph.nodes())
-    found.push_back(liftable_operand(context, known, node, target));
+  for (const Node& node : known.graph.nodes()) {
+    found.push_back(target.lifts_probabilities_and_indices
+                        ? liftable_in_a_function(context, known, node)
+                        : uint8_t{has_liftable_number(context, known, node)});
+  }
   return found;
 }
 

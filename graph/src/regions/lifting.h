@@ -9,6 +9,9 @@ namespace refold::detail {
 /// Whether the node's second operand is a number that a tensor can stand in for.
 bool has_liftable_number(const Context& context, const KnownGraph& known, const Node& node);
 
+/// The position of the operand that a compiled function can take in place of a constant, or 0.
+uint8_t liftable_in_a_function(const Context& context, const KnownGraph& known, const Node& node);
+
 /// By node, the position of the operand that the target can lift, or 0.
 std::vector<uint8_t> find_liftable(const Context& context, const KnownGraph& known,
                                    const Target& target);

@@ -52,7 +52,10 @@ def _lower_each_body_once(program: ExportedProgram, table: Any) -> ExportedProgr
     except Exception as error:
         # Lowering may give a body what PyTorch refuses there. A fault of the program's recurs.
         recording.note_plan(None)
-        recording.note_fallback(f"the graph is lowered flat, since its bodies gave {error!r}")
+        recording.note_fallback(
+            f"the graph is lowered flat, since its bodies gave {error!r}. "
+            "The result is the same; run_decompositions would save the attempt"
+        )
         return None
     # The signatures of submodules name values that may have no other use.
     names_values = any(entry.signature for entry in lowered.module_call_graph[1:])

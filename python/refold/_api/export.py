@@ -40,7 +40,10 @@ def _trace_or_warn(
     except (CannotFollow, private.Missing) as reason:
         if not fallback:
             raise
-        message = f"{reason}, so torch.export.export is used, which is slower"
+        message = (
+            f"{reason}, so torch.export.export is used, which is slower. For the quick export, "
+            "take that out of the model; fallback=False makes it an error"
+        )
     recording.note_fallback(message)
     warnings.warn(message, stacklevel=stacks.depth_of_user())
     return None

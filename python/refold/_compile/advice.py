@@ -1,4 +1,4 @@
-"""For each kind of obstacle: what a user can change, and whether Dynamo would be right on it."""
+"""What a user can change for each fallback, and whether Dynamo would be right on an obstacle."""
 
 from typing import NamedTuple
 
@@ -24,9 +24,35 @@ _BY_WORDS = {
     "an iterator": Advice("Take the next item before the call, and pass it."),
     "keeps changing": Advice("Keep what changes in a number or a tensor, or stop reading it."),
     "places of Python state": Advice("Pass only the part that the call needs."),
+    "follow freezing": Advice("Turn Inductor's freezing off, or use torch.compile."),
+    "the text of": Advice("Return the tensor, and format it after the call."),
+    "a tensor inside the data": Advice("Build it with torch.stack."),
+    "sizes or strides": Advice("Use the operator that returns a view, and not the in-place one."),
 }
 _OTHERWISE = Advice("Move that code out of the call, or into a small module of its own.")
 
 
 def advice_for(obstacle: str) -> Advice:
     return next((it for words, it in _BY_WORDS.items() if words in obstacle), _OTHERWISE)
+
+
+# By words of the reason for which a graph is left whole.
+_FOR_WHOLE_GRAPHS = {
+    " failed with ": "If the model runs without refold, this is a fault of refold's: report it.",
+    "freezing": "Turn Inductor's freezing off to share the layers.",
+    "CUDA graph": "Use a mode without CUDA graphs, such as max-autotune-no-cudagraphs.",
+    "C++ wrapper": "Compile with split=True.",
+    "changes between calls": "Pass the float as a tensor, or use refold.compile.",
+    "may do anything": "Call it outside the compiled code, or name it in `pure` if it is pure.",
+    "metadata": "Use the operator that returns a view instead of the in-place one.",
+    " writes to ": "Compute a new tensor instead of writing in place.",
+    "depends on data": "Keep the shapes fixed, for example by masking instead of selecting.",
+    "its input": "Pass plain tensors, or use refold.compile.",
+    "Dynamo has not traced": "Use refold.compile, which traces into that module.",
+    "no input gives": "Pass that size as a tensor's dimension, or compile with dynamic=False.",
+}
+_FOR_ANY_GRAPH = "To compile sooner, give each layer to torch.compile on its own."
+
+
+def advice_for_whole_graph(reason: str) -> str:
+    return next((it for words, it in _FOR_WHOLE_GRAPHS.items() if words in reason), _FOR_ANY_GRAPH)

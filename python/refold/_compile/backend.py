@@ -17,6 +17,7 @@ from refold._fx.describe import DescribedProgram
 from refold._fx.examples import example, is_plain_tensor
 from refold._fx.symbols import Unsupported
 from refold._report import logs, recording
+from refold._report.naming import function_name
 from refold._torch import collector, moved, private
 from refold._torch.versions import warn_if_untested
 
@@ -57,6 +58,18 @@ def _trains(module: fx.GraphModule) -> bool:
     )
 
 
+def _recompile_note(reason: str, count: int) -> str:
+    """Dynamo does not call a backend at its limit, so the compile before has to mention it."""
+    # A whole stack may follow the guard that failed.
+    note, limit = " ".join(reason.splitlines()[0].split()), private.dynamo_config.recompile_limit
+    if count < limit:
+        return note
+    return (
+        f"{note}. Dynamo's recompile limit is {limit}, and past it new kinds of call run "
+        "uncompiled. Keep that from changing, or raise torch._dynamo.config.recompile_limit"
+    )
+
+
 MIN_NODES = 16
 
 
@@ -83,12 +96,13 @@ class Backend:
     def __call__(self, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
         warn_if_untested()
         logs.connect()
-        name, recompile = private.frame_in_compile()
-        with recording.graph(name):
+        entered, number, recompile = private.frame_in_compile()
+        with recording.graph(
+            f"{function_name(entered)} [{number}]" if entered else "torch.compile"
+        ):
             recording.note_module(module)
             if recompile:
-                # A whole stack may follow the guard that failed.
-                recording.note_recompile(" ".join(recompile.splitlines()[0].split()))
+                recording.note_recompile(_recompile_note(recompile, number.frame_compile_id + 1))
             return self._handle(module, inputs, Inner(self._inner, self._compile, options))
 
     def _handle(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from refold import _core
+from refold._compile.advice import advice_for_whole_graph
 from refold._fx.symbols import Unsupported
 from refold._report import logs, recording
 from refold._torch import ambient, private
@@ -44,8 +45,9 @@ def shared_or_whole(share: Callable[[], _Result], whole: Callable[[], _Result]) 
     except Unsupported as reason:
         _core.log(f"the graph is left whole: {reason}")
         _core.add_to_metric("left_whole", str(reason))
-        recording.note_fallback(f"the graph is left whole: {reason}")
+        explained = f"{str(reason).rstrip('.')}. {advice_for_whole_graph(str(reason))}"
+        recording.note_fallback(f"the graph is left whole: {explained}")
         recording.note_plan(None)
         if isinstance(reason, Failed):
-            logs.warn(f"refold shares nothing in this graph: {reason}")
+            logs.warn(f"refold shares nothing in this graph: {explained}")
     return whole()

@@ -241,6 +241,7 @@ class Obstacles:
         if count is not None and count.compiled:
             share = 100 * count.compiled // (count.compiled + count.eager)
             rest = f", and compiles the rest ({share}% of the operators)"
+        messages = []
         while self._unreported:
             cause = next(iter(self._unreported))
             obstacle, place, is_for_dynamo = self._unreported.pop(cause)
@@ -248,6 +249,8 @@ class Obstacles:
             doing = (
                 f"leaves {place} to torch.compile" if is_for_dynamo else f"runs {place} uncompiled"
             )
-            message = f"refold {doing}{rest}.\n  {obstacle}\n  {advice_for(obstacle).text}"
-            recording.note_obstacle(self._name, " ".join(message.split()))
-            warnings.warn(message, stacklevel=stacks.depth_of_user())
+            messages.append((f"refold {doing}{rest}.", obstacle, advice_for(obstacle).text))
+        if messages:
+            recording.note_obstacle(self._name, *("{} {}. {}".format(*it) for it in messages))
+        for lines in messages:
+            warnings.warn("\n  ".join(lines), stacklevel=stacks.depth_of_user())

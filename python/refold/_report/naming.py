@@ -1,14 +1,17 @@
-"""What modules are called in reports."""
+"""What modules and functions are called in reports."""
 
 import functools
+import inspect
 import re
+from collections.abc import Sequence
+from types import CodeType
 
 from torch import fx
 
 
 @functools.lru_cache(maxsize=4096)
 def module_path(traced: str) -> str:
-    """`layers.3` for `L['self'].__dict__['_modules']['layers'][3]`, and its other spellings."""
+    """`layers.3` for `L['self'].__dict__['_modules']['layers'][3]`, and its other forms."""
     inside = re.sub(r"^(getattr\()*[LG]\['\w+'\]|__closure__\[\d+\]\.cell_contents", "", traced)
     words = re.split(r"[.\[\]'\"()]+|, ", inside)
     return ".".join(word for word in words if word not in ("", "__dict__", "_modules"))
@@ -17,3 +20,15 @@ def module_path(traced: str) -> str:
 def module_of(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack")
     return module_path(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def _only_passes_on(code: CodeType) -> bool:
+    takes_anything = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    return code.co_flags & takes_anything == takes_anything and code.co_argcount <= 1
+
+
+def function_name(entered: Sequence[CodeType]) -> str:
+    """`Model.forward`, from the code that Dynamo has entered. A decorator's wrapper comes first."""
+    code = next((it for it in entered if not _only_passes_on(it)), entered[0])
+    name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+    return re.sub(r"torch_dynamo_resume_in_(.+)_at_(\d+)$", r"\1 after line \2", name)

@@ -200,10 +200,11 @@ def note_fallback(reason: str) -> None:
         _thread.graph.fallbacks.append(reason)
 
 
-def note_obstacle(name: str, message: str) -> None:
+def note_obstacle(name: str, *messages: str) -> None:
     """What a compiled function leaves uncompiled is no graph, and gets a report of its own."""
     with _handling(None), graph(name):
-        note_fallback(message)
+        for message in messages:
+            note_fallback(message)
 
 
 def note_recompile(reason: str) -> None:

@@ -1,4 +1,4 @@
-"""The hooks, metrics and trace of `compile`. See docs/compile.md."""
+"""The hooks, metrics and trace of `compile`. See docs/python.md."""
 
 import atexit
 import os

@@ -315,14 +315,14 @@ def disk_cache_hits() -> int:
     )
 
 
-def frame_in_compile() -> tuple[str, str | None]:
-    """The name of what Dynamo is compiling, and its reason if it does so again."""
+def frame_in_compile() -> tuple[list[types.CodeType], Any, str | None]:
+    """The code that Dynamo has entered, its compile id, and its reason if it compiles again."""
     codes = __getattr__("TracingContext").get_traced_code()
     number = __getattr__("CompileContext").current_compile_id()
     if not codes or number is None:
-        return "torch.compile", None
+        return [], None, None
     reason = getattr(__getattr__("metrics_context")(), "_metrics", {}).get("recompile_reason")
-    return f"{codes[0].co_name} [{number}]", reason
+    return codes, number, reason
 
 
 def dual_level() -> int:
