@@ -108,7 +108,8 @@ def test_the_frame_in_compile():
 
     for size in (2, 3):
         torch.compile(double, backend=backend, dynamic=False)(torch.ones(size))
-    entered, number, reason = seen[1]
-    assert entered == [double.__code__] and (str(number), number.frame_compile_id) == ("0/1", 1)
-    assert seen[0][2] is None and "size mismatch" in reason
-    assert private.frame_in_compile() == ([], None, None)
+    code, variables, number, reason = seen[1]
+    assert code is double.__code__ and variables["x"].shape == (3,)
+    assert (str(number), number.frame_compile_id) == ("0/1", 1)
+    assert seen[0][3] is None and "size mismatch" in reason
+    assert private.frame_in_compile() is None

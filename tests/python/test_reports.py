@@ -359,13 +359,11 @@ class Broken(nn.Module):
 
 
 def test_a_graph_from_dynamo_has_its_class_in_its_name():
-    reports = [
-        it for model in (Decorated(), nn.Linear(4, 4), Broken()) for it in compiled(model)[0]
-    ]
+    reports = [it for model in (Decorated(), stack(depth=1), Broken()) for it in compiled(model)[0]]
     line = Broken.forward.__code__.co_firstlineno + 2
     assert [report.name.partition(" [")[0] for report in reports] == [
-        "Decorated.forward",
-        "Linear.forward",
+        "Decorated",
+        "Sequential",
         "Broken.forward",
         f"Broken.forward after line {line}",
     ]
@@ -398,23 +396,25 @@ def test_one_entry_lists_the_obstacles_with_what_to_do():
         def forward(self, x):
             return x * random.random()
 
-    model = nn.Sequential(Branching(), nn.Linear(4, 4), Drawing())
+    model = nn.Sequential(Branching(), nn.Linear(4, 4), Drawing(), nn.Identity())
     with refold.record() as reports, pytest.warns(UserWarning):
         refold.compile(model, inner="eager")(X)
     [entry] = [report for report in reports if report.fallbacks]
     branch, draw = entry.fallbacks
     assert "Use torch.where" in branch and "Draw with torch" in draw
     assert str(entry).startswith("Sequential: code that refold does not compile")
-    assert str(reports).startswith(f"{len(reports) - 1} graphs: ")
+    graphs = sum(report.nodes > 0 for report in reports)
+    assert str(reports).startswith(f"{graphs} graphs: ") and " 0 nodes" not in str(reports)
 
 
-def changing_its_input(x):
-    return x.t_().sin()
+def writing_to_one(x, y):
+    return x.add_(1).sin(), y.cos()
 
 
 def test_a_graph_that_is_left_whole_says_what_to_do():
     with torch._inductor.config.patch(freezing=True):
         [frozen], _ = compiled(stack())
     assert frozen.fallbacks[0].endswith("Turn Inductor's freezing off to share the layers.")
-    [changed], _ = compiled(changing_its_input, X.clone())
-    assert changed.fallbacks[0].endswith("a view instead of the in-place one.")
+    with refold.record() as reports:
+        torch.compile(writing_to_one, backend=refold.backend("eager"))(x := X.clone(), x[1:])
+    assert reports[0].fallbacks[0].endswith("Compute a new tensor instead of writing in place.")

@@ -52,8 +52,8 @@ std::string headline(const Report& report) {
 }
 
 std::string headline(std::span<const Report* const> reports) {
-  const auto graphs = static_cast<uint64_t>(
-      std::ranges::count_if(reports, [](const Report* report) { return is_graph(*report); }));
+  const auto graphs = static_cast<uint64_t>(std::ranges::count_if(
+      reports, [](const Report* report) { return report->analysis.nodes > 0; }));
   if (graphs == 0) return "refold handled no graph";
   Report all;
   double seconds = 0;
@@ -66,7 +66,8 @@ std::string headline(std::span<const Report* const> reports) {
 }
 
 std::string price(uint64_t nodes, double seconds) {
-  return "costs " + counted(nodes, "node") + (seconds > 0 ? ", about " + duration(seconds) : "");
+  return "costs " + counted(nodes, "node") +
+         (seconds >= 0.001 ? ", about " + duration(seconds) : "");
 }
 
 std::string both_values(const Mismatch& mismatch) {

@@ -196,7 +196,7 @@ std::string detail::to_text(std::span<const Report* const> reports) {
     if (is_graph(*report)) title += ", in " + duration(total_seconds(history));
     if (history.fallbacks.empty() && history.recompiles.empty() && analysis.mismatches.empty() &&
         analysis.refusals.empty() && analysis.designs.empty()) {
-      if (++quiet_count <= most_quiet_graphs)
+      if (analysis.nodes > 0 && ++quiet_count <= most_quiet_graphs)
         text += (std::exchange(follows_quiet, true) ? "" : "\n") + printable(title) + '\n';
       continue;
     }

@@ -70,6 +70,14 @@ def _recompile_note(reason: str, count: int) -> str:
     )
 
 
+def _name_and_recompile() -> tuple[str, str | None]:
+    if (frame := private.frame_in_compile()) is None:
+        return "torch.compile", None
+    code, variables, number, reason = frame
+    name = f"{function_name(code, variables)} [{number}]"
+    return name, reason and _recompile_note(reason, (number.frame_compile_id or 0) + 1)
+
+
 MIN_NODES = 16
 
 
@@ -96,13 +104,11 @@ class Backend:
     def __call__(self, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
         warn_if_untested()
         logs.connect()
-        entered, number, recompile = private.frame_in_compile()
-        with recording.graph(
-            f"{function_name(entered)} [{number}]" if entered else "torch.compile"
-        ):
+        name, recompile = _name_and_recompile()
+        with recording.graph(name):
             recording.note_module(module)
             if recompile:
-                recording.note_recompile(_recompile_note(recompile, number.frame_compile_id + 1))
+                recording.note_recompile(recompile)
             return self._handle(module, inputs, Inner(self._inner, self._compile, options))
 
     def _handle(self, module: fx.GraphModule, inputs: list[Any], inner: Inner) -> Any:

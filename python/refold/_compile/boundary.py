@@ -143,7 +143,10 @@ class Contract:
     def _check(self, results: Sequence[Any], arguments: tuple[Any, ...]) -> Sequence[Any]:
         eager = functools.cache(lambda: self._without_data(arguments))
         if (breach := self._breach(results, arguments, eager)) and not self._writes:
-            logs.warn(f"refold runs {self._name} uncompiled: compiled, {breach}")
+            logs.warn(
+                f"refold runs {self._name} uncompiled: compiled, {breach}. "
+                "To compile it, try another inner compiler or other options"
+            )
             self._function = self._uncompiled
             results = self._function(*arguments)
             breach = self._breach(results, arguments, eager)

@@ -3,10 +3,11 @@
 import functools
 import inspect
 import re
-from collections.abc import Sequence
-from types import CodeType
+from collections.abc import Mapping
+from types import CodeType, FunctionType, MethodType
+from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 
 @functools.lru_cache(maxsize=4096)
@@ -27,8 +28,15 @@ def _only_passes_on(code: CodeType) -> bool:
     return code.co_flags & takes_anything == takes_anything and code.co_argcount <= 1
 
 
-def function_name(entered: Sequence[CodeType]) -> str:
-    """`Model.forward`, from the code that Dynamo has entered. A decorator's wrapper comes first."""
-    code = next((it for it in entered if not _only_passes_on(it)), entered[0])
-    name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+def function_name(code: CodeType, variables: Mapping[str, Any]) -> str:
+    """`Model.forward`, for a frame. A decorator's wrapper is named for its module or function."""
+    name = getattr(code, "co_qualname", code.co_name)
+    if _only_passes_on(code):
+        for value in map(variables.get, code.co_varnames[: code.co_argcount] + code.co_freevars):
+            if isinstance(value, nn.Module):
+                return type(value).__name__
+            if isinstance(value, FunctionType | MethodType):
+                name = value.__qualname__
+                break
+    name = name.rpartition("<locals>.")[2]
     return re.sub(r"torch_dynamo_resume_in_(.+)_at_(\d+)$", r"\1 after line \2", name)

@@ -88,6 +88,7 @@ NAMES = {
     "graph_compile": "torch._functorch._aot_autograd.graph_compile",
     "keeping_dispatch_keys": "torch._C:_PreserveDispatchKeyGuard",
     "counters": "torch._dynamo.utils:counters",
+    "current_translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
     "metrics_context": "torch._dynamo.utils:get_metrics_context",
     "LocalSource": "torch._dynamo.source:LocalSource",
     "lookup_backend": "torch._dynamo:lookup_backend",
@@ -315,14 +316,18 @@ def disk_cache_hits() -> int:
     )
 
 
-def frame_in_compile() -> tuple[list[types.CodeType], Any, str | None]:
-    """The code that Dynamo has entered, its compile id, and its reason if it compiles again."""
+def frame_in_compile() -> tuple[types.CodeType, dict[str, Any], Any, str | None] | None:
+    """What Dynamo is compiling: its code, locals and compile id, and the reason of a recompile."""
     codes = __getattr__("TracingContext").get_traced_code()
     number = __getattr__("CompileContext").current_compile_id()
     if not codes or number is None:
-        return [], None, None
+        return None
     reason = getattr(__getattr__("metrics_context")(), "_metrics", {}).get("recompile_reason")
-    return codes, number, reason
+    try:
+        variables = __getattr__("current_translator")().f_locals
+    except AttributeError:
+        variables = {}
+    return codes[0], variables, number, reason
 
 
 def dual_level() -> int:
