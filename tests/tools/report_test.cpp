@@ -12,6 +12,7 @@ std::vector<Report> compiles(size_t count) {
   std::vector<Report> reports(count);
   for (size_t at = 0; at < count; ++at) {
     reports[at].name = "step [0/" + std::to_string(at) + "]";
+    reports[at].analysis.nodes = 1;
     reports[at].history.phases = {{"compile", static_cast<double>(at + 1)}};
     if (at % 2 == 1) reports[at].history.recompiles = {"a size changed"};
   }
