@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from refold import _core
-from refold._compile.call import Call
+from refold._compile.call import IN_CHECKPOINT, Call
 from refold._compile.entry import Entry
 from refold._compile.fingerprint import Fingerprint
 from refold._state import diversions
@@ -22,6 +22,7 @@ from refold._state.replay import OUTPUTS, Epilogue
 from refold._state.writes import Write
 from refold._torch import collector
 from refold._trace import expressions, tensors
+from refold._trace.checkpoints import WRITES_IN_CHECKPOINT
 from refold._trace.scopes import Scope
 from refold._trace.session import CannotFollow
 from refold._trace.strict import Restart, RunsOnceEagerly, StrictSession
@@ -101,7 +102,7 @@ class _Capture:
                         names.append(session.walk.path_in(write.change, key))
                 found = touched.get(id(old.value))
                 if found and type(new) is tensors.TracedTensor and new.dim() == found.tensor.dim():
-                    sizes = (it if type(it) is int else it.node.hint for it in new.shape)
+                    sizes = (n.node.hint if isinstance(n, torch.SymInt) else n for n in new.shape)
                     for at, pair in enumerate(zip(found.meta.sizes, sizes, strict=True)):
                         if pair[0] != pair[1] and id(old.value) not in session.found.stand_ins:
                             names.append(f"{found.path}.size({at})")
@@ -127,7 +128,9 @@ class _Capture:
         if id(value) in session.found.originals:
             return epilogue.values([session.found.originals[id(value)]], "")[0]
         if issubclass(kind, _SYMBOLIC):
-            step = self._from_symbols(epilogue, session.recorder.spell_scalar(value.node.number))
+            step = self._from_symbols(
+                epilogue, session.recorder.scalar_to_python(value.node.number)
+            )
             return self._output(epilogue, value) if step is None else step
         if kind is tensors.TracedTensor:
             return self._output(epilogue, value)
@@ -194,6 +197,8 @@ class _Capture:
         entry = Entry(self._call, guards, scripts, found.tensors, found.draft_steps)
         entry.locks, entry.number_uses = session.calls.locks, session.numbers.uses
         is_pure = not any(it.is_written for it in found.tensors)
+        if self._call.flags[IN_CHECKPOINT] and (writes or session.effects.noted or not is_pure):
+            session.cannot_follow(WRITES_IN_CHECKPOINT)
         entry.reruns_on_error = is_pure and bool(writes or session.effects.noted)
         entry.is_exclusive = bool(entry.locks) or any(
             isinstance(old.shown, Varying) and new is not MISSING
@@ -207,7 +212,7 @@ class _Capture:
     def _check_autograd(self) -> dict[int, list[int]]:
         """Returns the metadata of the tensors in each storage that has been written."""
         recorder, written = self.session.recorder, collections.defaultdict(list)
-        needs_grad = functools.cache(lambda meta: recorder.store.spell_meta(meta)[5])
+        needs_grad = functools.cache(lambda meta: recorder.store.meta_to_python(meta)[5])
         may_train = any(scope.grad_enabled for scope in self.session.scopes.numbers)
         for tensor in recorder.tensors() if may_train or recorder.input_write_count() else ():
             if id(tensor) in self.session.found.stand_ins:
@@ -230,7 +235,7 @@ class _Capture:
         if not written:
             return
         inputs, nodes, _ = program.graph(program.root)
-        needs_grad = functools.cache(lambda meta: program.store.spell_meta(meta)[5])
+        needs_grad = functools.cache(lambda meta: program.store.meta_to_python(meta)[5])
         shared = collections.Counter(value.storage for value in inputs if value.meta >= 0)
         if any(shared[storage] > 1 for storage in written):
             self.session.cannot_follow("a write to an input that shares its memory with another")

@@ -11,7 +11,7 @@ import inspect
 import os
 import pkgutil
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -203,12 +203,17 @@ NAMES = {
     "call_module": "torch.nn:Module._wrapped_call_impl",
     "compile_control_flow": "torch._higher_order_ops.utils:_hop_compile_and_call",
     "infer_lazy_parameters": "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
+    "GenerationTracker": "torch._dynamo.mutation_guard:GenerationTracker",
     "eval_frame": "torch._dynamo.eval_frame",
     "find_and_load": "importlib._bootstrap:_find_and_load",
 }
 
-# Only some calls need these, and older versions lack them. Those calls handle `Missing`.
-NEWER = frozenset(("combine_args_in_order", "normalize_dynamic_shapes"))
+# Names that an older version lacks, each with one that has it. What uses them handles `Missing`.
+NEWER = {
+    "combine_args_in_order": "2.14",
+    "normalize_dynamic_shapes": "2.14",
+    "compile_control_flow": "2.13",
+}
 
 # These modules take long to import, so their names are checked only for the use that needs them.
 _SLOW_MODULES = {
@@ -226,7 +231,7 @@ _FOR_KERNELS = frozenset(
 
 # For each owner, the attributes that the functions below read. `()` makes an instance.
 _ATTRIBUTES = {
-    "torch:Tensor": "_base _is_view _version",
+    "torch:Tensor": "_backward_hooks _base _is_view _version",
     "torch:UntypedStorage": "_cdata",
     "torch:ops.aten.neg.default": "_schema",
     "torch.autograd.forward_ad": "_current_level",
@@ -238,6 +243,7 @@ _ATTRIBUTES = {
     "_non_persistent_buffers_set _parameters",
     "torch._dynamo.config": "_config",
     "torch._dynamo.eval_frame": "_stance",
+    "torch._dynamo.mutation_guard:GenerationTracker": "generation",
     "torch._functorch.predispatch": "_add_batch_dim _remove_batch_dim _vmap_decrement_nesting "
     "_vmap_increment_nesting",
 }
@@ -343,10 +349,21 @@ def mark_static_inputs(module: Any, is_static: list[bool]) -> None:
         node.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"} if static else {}
 
 
+def hook_graphs() -> tuple[Any, Any] | None:
+    """The hooks for saved tensors that are in force, if they are graphs. Others run as they are."""
+    hooks = __getattr__("top_hooks")(True)
+    return hooks if hooks and all(isinstance(it, torch.fx.GraphModule) for it in hooks) else None
+
+
+def is_in_checkpoint() -> bool:
+    """Of the kind that stops its second run at the last tensor that it needs."""
+    hooks = __getattr__("top_hooks")(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def attach_hook_graphs(module: Any) -> None:
     """AOTAutograd compiles saved-tensor hooks that are graphs. Its disk cache looks here."""
-    hooks = __getattr__("top_hooks")(True)
-    if hooks and all(isinstance(hook, torch.fx.GraphModule) for hook in hooks):
+    if hooks := hook_graphs():
         module.saved_tensors_hooks_pack_0, module.saved_tensors_hooks_unpack_0 = hooks
 
 
@@ -457,6 +474,32 @@ def lazy_backward_compilers() -> Any:
     return getattr(__getattr__("backward_wrappers"), "_AutogradBackwardCompiler", None)
 
 
+def control_flow_diversion(run: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+    """A function and its handler, by which `torch.cond` and its kin reach `run`, and not Dynamo.
+
+    `run` takes their wrapper, its arguments and its keywords.
+    """
+    with contextlib.suppress(Missing):
+        return _named("compile_control_flow"), lambda _, *call: run(*call)
+
+    def compile_other(original: Any, model: Any = None, **options: Any) -> Any:
+        home = str(getattr(model, "__module__", ""))
+        if home.startswith(("torch._higher_order_ops.", "torch.ops.higher_order")):
+            return lambda *args, **kwargs: run(model, args, kwargs)
+        return original(model, **options)
+
+    return torch.compile, compile_other
+
+
+def inductor_knows_offsets() -> bool:
+    """Whether it lowers `as_strided` rightly for a tensor that has a storage offset."""
+    return torch.__version__ >= "2.14"
+
+
+def is_autocast_on_cuda(operator: Any) -> bool:
+    return operator.has_kernel_for_dispatch_key(_named("DispatchKey").AutocastCUDA)
+
+
 def vmap_markers() -> tuple[Any, ...]:
     """What opens and closes a level, adds and removes a dimension, and loads decompositions."""
     module = __getattr__("predispatch")
@@ -527,6 +570,23 @@ def stance() -> str:
     return "force_eager" if is_off else _named("eval_frame")._stance.stance
 
 
+def begin_step() -> None:
+    """Inductor replays a CUDA graph, over the results of the last replay, only in a new step."""
+    _named("GenerationTracker").generation += 1
+
+
+@contextlib.contextmanager
+def in_same_step() -> Iterator[None]:
+    """Around one call of `torch.compile`'s, which would begin a step."""
+    tracker = _named("GenerationTracker")
+    step = tracker.generation
+    tracker.generation -= 1
+    try:
+        yield
+    finally:
+        tracker.generation = max(tracker.generation, step)
+
+
 def _named(name: str) -> Any:
     return globals().get(name) or __getattr__(name)
 
@@ -535,6 +595,10 @@ def constant_node(value: int | float) -> Any:
     """What a `SymInt` or a `SymFloat` of a plain value holds."""
     number = sympy.Integer(value) if type(value) is int else sympy.Float(value)
     return SymNode(number, None, type(value), value, constant=value)
+
+
+def hooks_of(tensor: Any) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 def version(tensor: Any) -> int:

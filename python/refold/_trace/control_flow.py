@@ -74,6 +74,11 @@ class ControlFlow:
         branches = (self._body(lambda f=f: f(*operands), results) for f in (if_true, if_false))
         return results.rebuild(self._record(self._recorder.cond, predicate, *branches))
 
+    def in_one_piece(self, body: Callable[[], Any], alike: Callable[[], Any]) -> Any:
+        """A `cond` that is never run as one, and keeps the planner out of `body`."""
+        predicate = torch.ones((), dtype=torch.bool, device="cpu")
+        return self.cond(None, (predicate, body, alike, ()), {})
+
     def while_loop(self, _op: object, args: tuple, _kwargs: dict) -> Any:
         condition, body, carried, additional = args
         results = _Results((*_TRACED, int))
@@ -87,10 +92,10 @@ class ControlFlow:
         body, _identifier, *operands = args
         return self.region(body, tuple(operands), {})
 
-    def region(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    def region(self, function: Callable[..., Any], args: tuple, kwargs: dict | None = None) -> Any:
         if getattr(function, "__marked_compile_region_config__", None) is not None:
             self._session.cannot_follow("a marked region with compile options")
         results = _Results(_TRACED)
-        body = self._body(lambda: function(*args, **kwargs), results)
+        body = self._body(lambda: function(*args, **(kwargs or {})), results)
         name = getattr(function, "__qualname__", type(function).__name__)
         return results.rebuild(self._record(self._recorder.region, name, body))

@@ -24,7 +24,7 @@ def _bounds(low: int, high: int) -> tuple[Any, Any]:
     )
 
 
-def create_backed(env: ShapeEnv, hint: int, source: Any) -> torch.SymInt:
+def create_backed(env: ShapeEnv, hint: int, source: Any) -> Any:
     if hint > 1:
         symbol = env.create_symbol(hint, source, DimDynamic.DYNAMIC)
     else:
@@ -97,11 +97,11 @@ class Fakes:
         with self.shape_env.suppress_guards():
             return expressions.evaluate(text, self.symbol)
 
-    def value(self, spelled: Any) -> Any:
-        return self.scalar(spelled) if type(spelled) is str else spelled
+    def value(self, described: Any) -> Any:
+        return self.scalar(described) if type(described) is str else described
 
     def _describe(self, number: int) -> Meta:
-        meta = Meta(*self._store.spell_meta(number))
+        meta = Meta(*self._store.meta_to_python(number))
         return meta._replace(
             sizes=tuple(map(self.value, meta.sizes)),
             strides=tuple(map(self.value, meta.strides)),

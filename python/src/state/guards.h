@@ -6,6 +6,7 @@
 
 #include <tsl/robin_map.h>
 
+#include "dict_watch.h"
 #include "footprint.h"
 
 namespace refold::python::state {
@@ -49,6 +50,24 @@ class Guards {
     PyObject* read;
     /// The step to a field or a root.
     uint32_t step;
+    /// If `read` is the `__get__` of this native descriptor, its slot is called directly.
+    PyObject* descriptor = nullptr;
+  };
+
+  /// An object that a dict held when its record last passed.
+  struct Held {
+    PyObject* object;
+    NodeId node;
+    uint32_t item;
+    /// Only for an empty dict, which then need not be read either.
+    DictWatch emptiness;
+  };
+
+  /// While `watch` holds, the dict of a record is not read again.
+  struct Memo {
+    PyObject* dict = nullptr;
+    DictWatch watch{};
+    std::vector<Held> held{};
   };
 
   class Check;
@@ -61,6 +80,8 @@ class Guards {
   std::vector<PyObject*> classes_;
   std::vector<Item> items_;
   std::vector<Record> records_;
+  /// By record.
+  std::vector<Memo> memos_;
   std::vector<NodeId> wanted_;
   std::vector<Step> steps_;
   std::vector<nb::object> argument_labels_;

@@ -303,7 +303,7 @@ nb::object Recorder::assume(nb::handle target, const nb::tuple& args, nb::handle
   std::vector<Return> returns;
   for (const nb::handle result : results) {
     const bool is_tensor = nb::isinstance<nb::tuple>(result);
-    given.push_back(is_tensor ? store_->mode.tensor(store_->parse_meta(nb::tuple(result[0])))
+    given.push_back(is_tensor ? store_->mode.tensor(store_->meta_from_python(nb::tuple(result[0])))
                               : store_->parse(result));
     returns.push_back({"Any", is_tensor ? nb::cast<int>(result[1]) : -1});
   }
@@ -376,7 +376,10 @@ Value Recorder::value_of(nb::handle object) {
     if (number != node_numbers_.end()) return materialise(scalars_[number->second].value);
   } else if (const std::optional<Argument> constant = store_->constants.argument(object);
              constant && constant->kind() < ArgumentKind::list) {
-    return Value::of(*constant);
+    const bool is_current_gpu =
+        constant->kind() == ArgumentKind::device && constant->device() == Device{DeviceKind::cuda};
+    return Value::of(is_current_gpu ? store_->constants.known(host_.attr("current_gpu")())
+                                    : *constant);
   }
   cannot_follow(
       fmt::format("the value {}, of type {}", nb::repr(object).c_str(), type_name.c_str()));
@@ -503,7 +506,7 @@ nb::handle Recorder::tensor_factory(MetaId meta) {
 nb::object Recorder::add_tensor_input(const std::string& name, nb::handle tensor,
                                       const nb::tuple& meta, int64_t storage_key) {
   require_open();
-  FakeTensor example = store_->mode.tensor(store_->parse_meta(meta));
+  FakeTensor example = store_->mode.tensor(store_->meta_from_python(meta));
   example.storage = input_storages_.try_emplace(storage_key, example.storage).first->second;
   const Value value = tracer_.input(name, example);
   if (!tensor.is_none()) {
