@@ -66,7 +66,7 @@ def _recompile_note(reason: str, count: int) -> str:
         return note
     return (
         f"{note}. Dynamo's recompile limit is {limit}, and past it new kinds of call run "
-        "uncompiled. Keep that from changing, or raise torch._dynamo.config.recompile_limit"
+        "uncompiled. Keep that from changing, or raise recompile_limit in Dynamo's config"
     )
 
 
