@@ -1,6 +1,7 @@
 // The text form: what it parses to, that printing gives it back, and how it refuses bad text.
 #include "refold/graph/text_form.h"
 
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -211,8 +212,8 @@ TEST(TextForm, NamesTheLimitThatIsPassed) {
 
 TEST(TextForm, ALineMayEndInAnyWay) {
   for (const std::string end : {"\n", "\r\n", "\r"}) {
-    const std::string start = "# a comment" + end + "input x: int8[2," + end + "3]" + end;
-    EXPECT_EQ(reprinted(start + "return x # another" + end),
+    const std::string start = fmt::format("# a comment{0}input x: int8[2,{0}3]{0}", end);
+    EXPECT_EQ(reprinted(fmt::format("{}return x # another{}", start, end)),
               "refold 2\n\ninput x: int8[2, 3]\nreturn x\n");
     EXPECT_THAT(text_refusal(start + "return y"), HasSubstr("<text>:4:"));
   }

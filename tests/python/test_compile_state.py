@@ -605,3 +605,20 @@ def test_a_layer_that_the_first_call_makes():
     with compiles() as records:
         assert_close([compiled(model, X) for _ in range(2)], [model.layer(X)] * 2)
     assert len(records) == 1
+
+
+@pytest.mark.parametrize("target", [lambda it: it, None])
+def test_a_write_of_the_value_that_is_there_and_then_a_read(target):
+    def function(state, x):
+        if target is None:
+            state.gain = 2
+        else:
+            target(state).gain = 2
+        return x * state.gain
+
+    compiled, state = whole(function), Plain()
+    for state.gain in (3, 4, 2, 2, 5, 2, 6):
+        assert_close((compiled(state, X), state.gain), (X * 2, 2))
+    compiled = whole(function)
+    for state.gain in (2, 3, 2, 2, 5):
+        assert_close((compiled(state, X), state.gain), (X * 2, 2))

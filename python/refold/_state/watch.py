@@ -251,8 +251,11 @@ class Watch:
         def find(frame: FrameType) -> list[Any] | None:
             self.walk.locate(frame)
             found = bytecode.candidates(frame, way)
+            if found is not None or not self.walk.is_alone():
+                return found
             # Without another writer, whatever differs at the end is the call's doing.
-            return [] if found is None and self.walk.is_alone() else found
+            self._footprint.note_store_anywhere()
+            return []
 
         return find
 

@@ -61,6 +61,7 @@ void bind_state(nanobind::module_& module) {
       .def("settle_all", &Footprint::settle_all)
       .def("settle_unseen", &Footprint::settle_unseen)
       .def("settle_all_unseen", &Footprint::settle_all_unseen)
+      .def("note_store_anywhere", &Footprint::note_store_anywhere)
       .def("own_write_count", &Footprint::own_write_count)
       .def("changes", &Footprint::changes)
       .def("disturbed", &Footprint::disturbed)

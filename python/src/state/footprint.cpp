@@ -211,6 +211,8 @@ void Footprint::follow(uint32_t number, uint32_t at, Use use, uint32_t reader) {
     record.items[at].value = read_field(field->read, nodes_[record.owner].object);
   }
   Item& item = record.items[at];
+  const bool may_vary =
+      is_first_read && !record.has_other_writer && !may_hide_a_write(record, item);
   item.use = use;
   if (is_first_read) item.reader = reader;
   Step step = step_to(record, at);
@@ -229,7 +231,7 @@ void Footprint::follow(uint32_t number, uint32_t at, Use use, uint32_t reader) {
                         : nodes_[record.owner].layout->match != Match::tuple &&
                               nodes_[record.owner].layout->contents != Contents::set);
   const bool had_stand_in = item.stand_in.is_valid();
-  follow_value(item, std::move(step), is_mutable && is_first_read && !record.has_other_writer);
+  follow_value(item, std::move(step), is_mutable && may_vary);
   if (item.stand_in.is_valid() && !had_stand_in) show_stand_in(number, at);
 }
 

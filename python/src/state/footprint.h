@@ -61,6 +61,8 @@ class Footprint {
   /// For changes that no write was seen to make. The host says whose each is.
   void settle_unseen(NodeId node);
   void settle_all_unseen();
+  /// For a store whose target is not known.
+  void note_store_anywhere() { has_stored_anywhere_ = true; }
   size_t own_write_count() const { return own_write_count_; }
   /// A row for each container or field that the call has changed: see `Walk.changes`.
   nb::list changes() const;
@@ -105,6 +107,8 @@ class Footprint {
     /// The keys that the call has written, or the items that it has appended.
     std::vector<nb::object> own{};
     bool is_written = false, is_rewritten = false, has_other_writer = false;
+    /// A store has gone to its owner, though perhaps of the very value that was there.
+    bool is_store_target = false;
     uint32_t writer = 0;
   };
 
@@ -155,6 +159,7 @@ class Footprint {
   void settle(uint32_t record, Owns owns);
   void note_other_write(uint32_t record, nb::handle key, nb::handle value);
   bool is_read(const Record& record, nb::handle key);
+  bool may_hide_a_write(const Record& record, const Item& item) const;
   void show_stand_in(uint32_t record, uint32_t at);
 
   nb::object host_, shield_class_, registry_;
@@ -173,7 +178,7 @@ class Footprint {
   tsl::robin_map<PyObject*, NodeId> by_address_;
   nb::dict name_numbers_;
   std::deque<NodeId> unopened_;
-  bool opens_every_instance_ = false;
+  bool opens_every_instance_ = false, has_stored_anywhere_ = false;
   std::optional<std::string> disturbed_;
 };
 

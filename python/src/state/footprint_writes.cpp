@@ -69,6 +69,13 @@ bool Footprint::is_unchanged(const Record& record, const std::vector<Entry>& now
   });
 }
 
+// A write of the value that was there shows no difference, so only a guard on that value covers it.
+bool Footprint::may_hide_a_write(const Record& record, const Item& item) const {
+  const bool is_seen =
+      record.field != nullptr ? record.is_rewritten : contains(record.own, item.key);
+  return item.use == Use::write && (record.is_store_target || has_stored_anywhere_) && !is_seen;
+}
+
 // If the call has written the place already, it can no longer read what was there.
 void Footprint::show_stand_in(uint32_t number, uint32_t at) {
   Record& record = records_[number];
@@ -188,6 +195,7 @@ void Footprint::settle_node(NodeId id, Owns owns) {
   const Node& node = nodes_[id];
   const auto settle_one = [&](size_t number) {
     const auto record = static_cast<uint32_t>(number);
+    records_[record].is_store_target = true;
     settle(record, [&](nb::handle value) { return owns(record, value); });
   };
   if (node.contents >= 0) settle_one(node.contents);

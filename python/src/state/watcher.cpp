@@ -121,6 +121,7 @@ nb::object Watcher::on_instruction(nb::handle frame, int offset) {
   has_stored_ = true;
   if (operands.is_none()) {
     has_stored_anywhere_ = true;
+    footprint_.note_store_anywhere();
     footprint_.settle_all_unseen();
     return nb::none();
   }
