@@ -28,7 +28,7 @@ def test_activation_checkpointing(route):
         model.gradient_checkpointing_enable({"use_reentrant": False})
         return train(model, compile(model), BATCHES)
 
-    check(scenario, route, at_most=BELOW_AN_OBSTACLE.get(route, ONE_LAYER))
+    check(scenario, route, at_most=ONE_LAYER)
 
 
 @BOTH_WAYS
@@ -87,7 +87,7 @@ def test_attention_kernel_chosen_in_each_block(route):
         model = nn.Sequential(nn.Linear(8, 8), *(MathAttention(8, 1, 12) for _ in range(4)))
         return train(model, compile(lambda x: [model(x)]), [{"x": torch.randn(3, 5, 8)}] * 2)
 
-    check(scenario, route, at_most=BELOW_AN_OBSTACLE.get(route, 0.4))
+    check(scenario, route, at_most=0.4)
 
 
 @BOTH_WAYS

@@ -38,7 +38,10 @@ def falls_back(consequence: str | None, *uses: Use) -> bool:
         raise TraceError(f"{lack}, which refold's tracer needs")
     if consequence not in _warned:
         _warned.add(consequence)
-        warnings.warn(f"{lack}, so {consequence}", stacklevel=4)
+        warnings.warn(
+            f"{lack}, so {consequence}. Upgrade refold, or use a PyTorch that it supports",
+            stacklevel=4,
+        )
     return True
 
 
