@@ -371,3 +371,13 @@ def test_the_spellings_of_torch_compile():
     assert refold.__version__.startswith("0.")
     with pytest.raises(TypeError, match="no argument 'full_graph'. The nearest is 'fullgraph'"):
         refold.compile(torch.sin, full_graph=True)
+
+
+def test_autocast_reaches_the_parts_of_a_composite_in_inference_mode():
+    def function(x):
+        return torch.tensordot(x.sin(), x.cos(), 1) + 1
+
+    x = torch.randn(4, 4)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        got = refold.compile(function, inner="aot_eager", fullgraph=True)(x)
+        torch.testing.assert_close(got, function(x))

@@ -1,12 +1,10 @@
 """From a traced program to compiled code. It refers to no module or weight."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
-import torch
 
 from refold import _core
 from refold._compile import driver
@@ -17,7 +15,7 @@ from refold._compile.progress import Progress
 from refold._emit.traced_functions import TracedSource, input_names, whole_module
 from refold._fx.symbols import Unsupported
 from refold._report import recording
-from refold._torch import collector, private
+from refold._torch import ambient, collector, private
 from refold._trace.fakes import Fakes
 from refold._trace.scopes import Scope
 from refold._trace.session import CannotFollow
@@ -33,14 +31,6 @@ class Lowered:
     inputs: list[str]
     # What the compiler has relied on, in terms of the program's symbols.
     conditions: list[str]
-
-
-@contextlib.contextmanager
-def _outside_inference_mode() -> Iterator[None]:
-    """AOTAutograd needs examples that count their versions."""
-    is_grad_enabled = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
-        yield
 
 
 def _conditions(fakes: Fakes, symbols: list[str]) -> list[str]:
@@ -107,6 +97,7 @@ def lower(
             raise inner.error or CannotFollow(f"refold cannot use its trace: {reason}") from None
         return keeping_apart(compiled, apart if program.written() else []), names
 
-    with _outside_inference_mode():
+    # AOTAutograd needs examples that count their versions.
+    with ambient.outside_inference_mode():
         run, inputs = shared_or_whole(share, whole)
     return Lowered(run, inputs, _conditions(fakes, symbols))

@@ -228,3 +228,11 @@ def thread_flags() -> dict[str, Any]:
         "autocast's cache": torch.is_autocast_cache_enabled(),
         "__torch_function__": (private.is_torch_function_on(), private.is_torch_function_all_off()),
     }
+
+
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Grad mode stays as it is."""
+    is_grad_enabled = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
+        yield

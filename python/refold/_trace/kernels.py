@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from refold import _core
-from refold._torch import private
+from refold._torch import ambient, private
 from refold._trace import tensors
 from refold._trace.batching import unbatched
 from refold._trace.fakes import INT64_MAX, Fakes
@@ -97,7 +97,8 @@ class FakeKernels:
             for value in args
             if isinstance(value, torch.Tensor)
         )
-        with session.outside():
+        # In inference mode, autocast does not reach the parts of a fake composite.
+        with session.outside(), ambient.outside_inference_mode():
             fakes = self._current_fakes()
             env = fakes.shape_env
             args, kwargs = private.pytree.tree_map(fake, (args, kwargs))
