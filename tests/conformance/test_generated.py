@@ -17,7 +17,7 @@ from targets import TARGETS, Trial
 
 import refold
 from refold._fx.describe import DescribedProgram
-from refold._report import naming
+from refold._fx import naming
 
 # In the last two, a block copies a view with a storage offset into its cache.
 INDUCTOR_SEEDS = (2, 6, 20, 78)

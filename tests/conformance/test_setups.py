@@ -84,7 +84,7 @@ class MathAttention(nn.TransformerEncoderLayer):
 def test_attention_kernel_chosen_in_each_block(route):
     def scenario(compile):
         # After the projection, the input of each block needs a gradient.
-        model = nn.Sequential(nn.Linear(8, 8), *(MathAttention(8, 1, 12) for _ in range(4)))
+        model = nn.Sequential(nn.Linear(8, 8), *(MathAttention(8, 1, 12) for _ in range(8)))
         return train(model, compile(lambda x: [model(x)]), [{"x": torch.randn(3, 5, 8)}] * 2)
 
     check(scenario, route, at_most=0.4)

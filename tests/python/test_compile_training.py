@@ -140,7 +140,8 @@ def test_a_checkpoint_that_would_write_twice_does_so():
         )
     )
     (warning,) = agree(model, torch.randn(5, 8), inner="eager")
-    assert "a checkpoint whose function writes" in warning
+    assert "runs layers.*.norm uncompiled" in warning
+    assert "a checkpoint whose function writes to state, or prints (at test_" in warning
 
 
 def test_a_hook_that_reads_what_changes_after_it():

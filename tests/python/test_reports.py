@@ -80,6 +80,20 @@ def test_compile_counts_and_names_its_phases_as_the_backend_does():
     assert list(report.phases) == ["tracing", "planning", "building", "compiling"]
 
 
+@needs_own_tracer
+def test_compile_counts_a_body_as_it_counts_the_program():
+    def step(layer, x):
+        with torch.no_grad():
+            return torch.add(*x.repeat(1, 2).chunk(2, 1))
+
+    model = stack()
+    for layer in model:
+        layer.step = step
+    with refold.record() as reports:
+        refold.compile(model, inner="eager")(X.clone().requires_grad_())
+    assert sum(part.nodes * part.calls for part in reports[0].parts) == reports[0].nodes
+
+
 def test_compile_reports_no_body_of_a_plan_that_it_gave_up(monkeypatch):
     from refold._compile import driver
 

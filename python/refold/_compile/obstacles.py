@@ -213,6 +213,10 @@ class Obstacles:
     def note(self, obstacle: str, place: str, is_for_dynamo: bool = False) -> None:
         """Each module around an obstacle meets it too. The innermost is the last, and is named."""
         cause = obstacle.rpartition(", which is")[2]
+        # What shows only at the end of a trace has no line, but an outer trace has named one.
+        for known in (*self._unreported, *self._warned):
+            if known.startswith(f"{cause} (at "):
+                cause = obstacle = known
         if cause not in self._warned:
             self._unreported[cause] = obstacle, place, is_for_dynamo
 

@@ -6,6 +6,7 @@ A route wraps its work on one graph in `graph`. Outside such a block, the notes 
 import atexit
 import contextlib
 import functools
+import operator
 import os
 import threading
 import time
@@ -171,7 +172,11 @@ def compiling(part: TimedPart, module: Any) -> Iterator[None]:
 
     if _thread.graph is not None and _thread.graph.report is None:
         note_module(module)
-    part.nodes, part.origin = len(_calls(module)), _core.PartOrigin.compiled
+    calls = _calls(module)
+    if _thread.graph is not None and _thread.graph.module is None:
+        # A traced program has no node for taking one of several results, or for a change of scope.
+        calls = [it for it in calls if it.meta and it.target is not operator.getitem]
+    part.nodes, part.origin = len(calls), _core.PartOrigin.compiled
     hits, start = private.disk_cache_hits(), time.perf_counter()
     try:
         with phase("compiling"), _handling(None):
