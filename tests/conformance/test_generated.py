@@ -16,8 +16,8 @@ from shrinking import shrink
 from targets import TARGETS, Trial
 
 import refold
-from refold._fx.describe import DescribedProgram
 from refold._fx import naming
+from refold._fx.describe import DescribedProgram
 
 # In the last two, a block copies a view with a storage offset into its cache.
 INDUCTOR_SEEDS = (2, 6, 20, 78)
