@@ -289,6 +289,11 @@ def train(layers, artifacts=None):
     return {"builds": len(commands), "lowered": misses}
 
 
+def train_from(artifacts):
+    torch.compiler.load_cache_artifacts(Path(artifacts).read_bytes())
+    return train(4)
+
+
 def test_a_killed_build_leaves_nothing_broken(builds):
     assert process(die_while_building).returncode == -signal.SIGKILL
     with config.patch(WITHOUT_PROBES), kernel_batch.together():
@@ -301,14 +306,7 @@ def test_another_depth_rank_and_folder_lower_nothing(folder, monkeypatch):
     assert min(json.loads(process(train, 3, artifacts).stdout).values()) > 0
     assert json.loads(process(train, 5, rank=1).stdout) == {"builds": 0, "lowered": 0}
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder / "another"))
-    with torch.compiler.config.patch(force_disable_caches=False), config.patch(WITHOUT_PROBES):
-        torch.compiler.load_cache_artifacts(artifacts.read_bytes())
-        assert train(4) == {"builds": 1, "lowered": 0}
-
-
-if __name__ == "__main__":
-    with config.patch(WITHOUT_PROBES):
-        print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    assert json.loads(process(train_from, artifacts).stdout) == {"builds": 1, "lowered": 0}
 
 
 class Branching(nn.Module):
@@ -335,3 +333,8 @@ def test_children_beneath_an_obstacle_are_built_together(builds, trains):
         builds.clear()
         outputs[1].square().sum().backward()
     assert len(builds) == 1
+
+
+if __name__ == "__main__":
+    with config.patch(WITHOUT_PROBES):
+        print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

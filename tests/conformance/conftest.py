@@ -1,2 +1,0 @@
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: too slow for CI, which selects with -m 'not slow'")
