@@ -53,13 +53,20 @@ class _TensorChecks:
         )
         # Without a write, no program can tell which inputs share their memory.
         self._sharing = _sharing(real) if any(it.is_written for it in found) else None
+        self._aliases = [(at, first) for at, first in enumerate(self._sharing or ()) if at != first]
+
+    def _shares_as_before(self, found: tuple) -> bool:
+        storages = list(map(private.storage_id, found))
+        return len(set(storages)) + len(self._aliases) == len(storages) and all(
+            storages[at] == storages[first] for at, first in self._aliases
+        )
 
     def hold(self, values: list[Any]) -> bool:
         found = self._all(values)
         return (
             self._guards.check(*found)
             and list(map(torch.Tensor.storage_offset, self._weights(values))) == self._offsets
-            and (self._sharing is None or self._sharing == _sharing(found))
+            and (self._sharing is None or self._shares_as_before(found))
         )
 
     def explain(self, values: list[Any]) -> Miss:
