@@ -30,10 +30,11 @@ def compare(kind, inner):
         return seen
 
     want = observe(lambda model: model)
-    with torch._inductor.config.patch(fallback_random=True), refold.record() as reports:
+    # By default Inductor rounds to bfloat16 only between kernels, and not after every operator.
+    as_eager = {"fallback_random": True, "emulate_precision_casts": True}
+    with torch._inductor.config.patch(as_eager), refold.record() as reports:
         got = observe(lambda model: refold.compile(model, inner=inner))
-    # Inductor rounds to bfloat16 only between kernels, where eager rounds after every operator.
-    assert_close(got, want, 0.03 if kind == "trainer" else 1e-4)
+    assert_close(got, want, 0.01 if kind == "trainer" else 1e-4)
     parts = [part for report in reports for part in report.parts]
     assert sum(part.nodes for part in parts) > 30
     print(sum(part.nodes for part in parts if part.origin != "earlier graph"), "nodes compiled")
