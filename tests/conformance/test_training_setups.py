@@ -1,5 +1,6 @@
 """The set-ups of `bench/training_setups.py` through real Inductor, against eager."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,14 @@ from pathlib import Path
 import pytest
 
 BENCH = Path(__file__).resolve().parents[2] / "bench"
+OBSTACLES = {
+    "ddp": ["runs DistributedDataParallel uncompiled.*nothing to change"],
+    "fsdp": [
+        "the hooks of FSDPLlama.*FSDP's, can stay",
+        r"the hooks of model\.layers.*cannot trace",
+    ],
+    "tensor_parallel": ["_proj to torch.compile.*subclass DTensor"],
+}
 
 
 def compare(kind, inner):
@@ -35,6 +44,11 @@ def compare(kind, inner):
     with torch._inductor.config.patch(as_eager), refold.record() as reports:
         got = observe(lambda model: refold.compile(model, inner=inner))
     assert_close(got, want, 0.01 if kind == "trainer" else 1e-4)
+    causes = [cause for report in reports if not report.nodes for cause in report.fallbacks]
+    assert all(
+        re.search(words, cause)
+        for words, cause in zip(OBSTACLES.get(kind, ()), causes, strict=True)
+    ), causes
     parts = [part for report in reports for part in report.parts]
     assert sum(part.nodes for part in parts) > 30
     print(sum(part.nodes for part in parts if part.origin != "earlier graph"), "nodes compiled")

@@ -18,7 +18,9 @@ _BY_WORDS = {
     "depends on data": Advice("Use torch.where or torch.cond to compile it too."),
     "the clock": Advice("Read the clock outside the call."),
     "torch.compiler.disable": Advice("Take the decorator off to compile it too."),
-    "subclass": Advice("Pass a plain tensor to compile it too."),
+    "subclass": Advice(
+        "Pass a plain tensor to compile it too. A sharded or quantised weight can stay."
+    ),
     "native function": Advice("Wrap it with torch.library.custom_op to compile it too."),
     "global flags": Advice("Set the flags around the call."),
     "seeds the": Advice("Seed the generator before the call."),
@@ -31,6 +33,8 @@ _BY_WORDS = {
     "sizes or strides": Advice("Use the operator that returns a view, and not the in-place one."),
 }
 _OTHERWISE = Advice("Move that code out of the call, or into a small module of its own.")
+FOR_HOOKS = "A library's hooks, such as FSDP's, can stay."
+FOR_PYTORCH = "That module is PyTorch's own, so there is nothing to change."
 
 
 def advice_for(obstacle: str) -> Advice:

@@ -16,16 +16,17 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from refold._compile.advice import advice_for
+from refold._compile.advice import FOR_HOOKS, FOR_PYTORCH, advice_for
 from refold._report import recording
 from refold._state.diversions import diverted
 from refold._torch import private
-from refold._trace import stacks
+from refold._trace import stacks, tensors
 
 # Takes the target, its arguments and its keywords.
 Runner = Callable[[Any, tuple, dict[str, Any]], Any]
 # The same, after the obstacle's description.
 Otherwise = Callable[[str, Any, tuple, dict[str, Any]], Any]
+_SUBCLASS = " a tensor of the subclass "
 
 
 class ChildCompiler(Protocol):
@@ -153,7 +154,12 @@ class _Site:
     def around_forward(self, obstacle: str, module: nn.Module, args: tuple, kwargs: dict) -> Any:
         if not private.has_hooks(module):
             return self.as_python(obstacle, module.forward, args, kwargs)
-        self._router.note(obstacle, f"the hooks of {self.name}")
+        # The hooks of tensor parallelism make subclasses, which is slow unless it is compiled.
+        if (weight := tensors.odd_weight_behind_hooks(module)) and not [*module.children()]:
+            self._router.note(f"refold cannot trace {weight}", self.name, is_for_dynamo=True)
+            return self._in_dynamo(private.own_call_of(module) or module, args, kwargs)
+        advice = f"{advice_for(obstacle).text} {FOR_HOOKS}"
+        self._router.note(obstacle, f"the hooks of {self.name}", advice)
         with self._router.routing():
             return private.call_with_slow_forward()(module, *args, **kwargs)
 
@@ -165,7 +171,8 @@ class _Site:
         if self._calls_modules is False and advice_for(obstacle).allows_dynamo:
             self._router.note(obstacle, self.name, is_for_dynamo=True)
             return self._in_dynamo(function, args, kwargs)
-        self._router.note(obstacle, self.name)
+        is_pytorchs = type(module).__module__.startswith("torch.") and " by torch._C." in obstacle
+        self._router.note(obstacle, self.name, FOR_PYTORCH if is_pytorchs else "")
         before = thread.module_calls
         with self._router.routing():
             result = function(*args, **kwargs)
@@ -188,7 +195,7 @@ class Obstacles:
         # By a module's id. A path only chooses which guards are tried, so a stale one does no harm.
         self._paths: dict[int, str] = {}
         self._warned: set[str] = set()
-        self._unreported: dict[str, tuple[str, str, bool]] = {}
+        self._unreported: dict[str, tuple[str, str, str]] = {}
         self._is_first = True
 
     def site_of(self, module: nn.Module) -> _Site:
@@ -210,15 +217,21 @@ class Obstacles:
             stack.enter_context(_with_router(self))
             yield
 
-    def note(self, obstacle: str, place: str, is_for_dynamo: bool = False) -> None:
+    def note(
+        self, obstacle: str, place: str, advice: str = "", is_for_dynamo: bool = False
+    ) -> None:
         """Each module around an obstacle meets it too. The innermost is the last, and is named."""
         cause = obstacle.rpartition(", which is")[2]
+        if cause.startswith(_SUBCLASS):
+            cause = cause.partition(" (at ")[0]
         # What shows only at the end of a trace has no line, but an outer trace has named one.
         for known in (*self._unreported, *self._warned):
             if known.startswith(f"{cause} (at "):
-                cause = obstacle = known
+                cause, obstacle = known, obstacle + known.removeprefix(cause)
         if cause not in self._warned:
-            self._unreported[cause] = obstacle, place, is_for_dynamo
+            doing = "leaves {} to torch.compile" if is_for_dynamo else "runs {} uncompiled"
+            advice = advice or advice_for(obstacle).text
+            self._unreported[cause] = doing.format(place), obstacle, advice
 
     def run(self, obstacle: str, target: Any, args: tuple, kwargs: dict) -> Any:
         """For a call of the compiled function itself."""
@@ -252,12 +265,9 @@ class Obstacles:
         messages = []
         while self._unreported:
             cause = next(iter(self._unreported))
-            obstacle, place, is_for_dynamo = self._unreported.pop(cause)
+            doing, obstacle, advice = self._unreported.pop(cause)
             self._warned.add(cause)
-            doing = (
-                f"leaves {place} to torch.compile" if is_for_dynamo else f"runs {place} uncompiled"
-            )
-            messages.append((f"refold {doing}{rest}.", obstacle, advice_for(obstacle).text))
+            messages.append((f"refold {doing}{rest}.", obstacle, advice))
         if messages:
             recording.note_obstacle(self._name, *("{} {}. {}".format(*it) for it in messages))
         for lines in messages:

@@ -535,6 +535,12 @@ def has_hooks(module: Any) -> bool:
     return any(getattr(module, name) or shared[f"_global{name}"] for name in tables)
 
 
+def weights_behind_hooks(module: Any) -> dict[str, Any]:
+    """Its own, if a hook runs before its `forward`."""
+    own = vars(module)
+    return own["_parameters"] if own.get("_forward_pre_hooks") else {}
+
+
 @functools.cache
 def call_with_slow_forward() -> Any:
     """As calling a module, but it reaches `forward` by way of a function that can be diverted."""

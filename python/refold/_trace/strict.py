@@ -167,6 +167,14 @@ class StrictSession(Session):
         finally:
             self.errors.outermost = None
 
+    def call_module(
+        self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        # Its hooks would meet a lesser obstacle first, and hide the cause.
+        if weight := tensors.odd_weight_behind_hooks(module):
+            self.cannot_follow(weight)
+        return super().call_module(original, module, *args, **kwargs)
+
     # Stand-ins.
 
     def _stand_in(self, path: str, value: Any, node: int) -> Any:

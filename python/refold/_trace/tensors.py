@@ -54,6 +54,18 @@ def why_not_plain(tensor: torch.Tensor) -> str:
     return ""
 
 
+def odd_weight_behind_hooks(module: torch.nn.Module) -> str:
+    """Describes one of a subclass with its own kernels, as tensor parallelism leaves it."""
+    for name, weight in private.weights_behind_hooks(module).items():
+        kind: Any = type(weight)
+        if (
+            issubclass(kind, torch.Tensor)
+            and kind.__torch_dispatch__ is not private.no_torch_dispatch
+        ):
+            return f"{name}, which is a tensor of the subclass {kind.__name__}"
+    return ""
+
+
 def escaped() -> Exception:
     return _core.UsageError(
         "this tensor has no data: it was made while refold traced a model, and was kept after the "
