@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from refold import _core
+from refold._state import interrupts
 
 _lock = threading.RLock()
 _tracer: list[int] = []
@@ -22,7 +23,7 @@ def is_tracing() -> bool:
 @contextlib.contextmanager
 def only_trace() -> Iterator[None]:
     """One thread traces at a time."""
-    with _lock:
+    with _lock, interrupts.put_off():
         _tracer.append(threading.get_ident())
         try:
             yield
