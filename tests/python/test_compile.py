@@ -381,3 +381,12 @@ def test_autocast_reaches_the_parts_of_a_composite_in_inference_mode():
     with torch.inference_mode(), torch.autocast("cpu"):
         got = refold.compile(function, inner="aot_eager", fullgraph=True)(x)
         torch.testing.assert_close(got, function(x))
+
+
+def test_a_parametrization_that_is_added_to_the_model_later():
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    compiled = refold.compile(model, inner="eager")
+    compiled(x)
+    nn.utils.parametrizations.weight_norm(model)
+    model.parametrizations.weight.original0.data.mul_(2)
+    torch.testing.assert_close((compiled.weight, compiled(x)), (model.weight, model(x)))

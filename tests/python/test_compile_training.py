@@ -265,3 +265,15 @@ def test_the_gradient_of_a_result_that_the_call_goes_on_to_use_is_refused(ask):
     ask(hidden)
     with pytest.raises(refold.Error, match="would miss a part of its gradient"):
         loss.backward()
+
+
+def test_a_gradient_hook_runs_without_autocast():
+    def hooked(x):
+        with torch.autocast("cpu"):
+            hidden = x * 3
+            hidden.register_hook(lambda gradient: gradient @ gradient / 7)
+            return hidden.sin()
+
+    x = torch.randn(4, 4, requires_grad=True)
+    runs = hooked, refold.compile(hooked, inner="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in runs))

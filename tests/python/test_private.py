@@ -40,6 +40,33 @@ def test_storages_views_and_schemas():
     assert private.schema(torch.ops.aten.neg_.default).arguments[0].alias_info.is_write
 
 
+def test_what_is_registered_for_an_operator():
+    schema = "(Tensor x, int n=2) -> Tensor"
+    op = torch.library.custom_op(
+        "private::op", lambda x, n=2: x * n, mutates_args=(), schema=schema
+    )
+    torch.library.define("private::plain", schema)
+    assert private.formula_of(torch.ops.private.op) is None
+    for name in ("private::op", "private::plain"):
+        torch.library.register_autograd(name, min, setup_context=max)
+    op.register_autocast("cpu", torch.bfloat16)
+    assert private.formula_of(torch.ops.private.op)[1:] == (max, min, {"cpu": torch.bfloat16})
+    assert private.formula_of(torch.ops.private.plain)[1:] == (max, min, {})
+    assert private.with_defaults(torch.ops.private.op.default, (), {"x": 1}) == ((1, 2), {})
+
+
+def test_the_passes_of_a_reentrant_checkpoint():
+    seen = []
+
+    def function(x):
+        seen.append(private.is_in_custom_pass())
+        return x.sin()
+
+    x = function(torch.ones((), requires_grad=True))
+    torch.utils.checkpoint.checkpoint(function, x, use_reentrant=True).backward()
+    assert seen == [False, True, True]
+
+
 def test_symbols():
     shapes = ShapeEnv()
     symbol = shapes.create_symbol(5, private.LocalSource("rows"))

@@ -10,7 +10,11 @@ class Advice(NamedTuple):
 
 # By words of the obstacle's description. The first that fits counts.
 _BY_WORDS = {
-    # Dynamo freezes some draws, and compiles away an operator whose error is caught.
+    # Dynamo freezes some draws and a formula's state, and drops an operator whose error is caught.
+    "the backward formula of": Advice(
+        "Put that part of the formula in a custom operator of its own. A library's can stay.", False
+    ),
+    "no autograd formula": Advice("Register one, or call it under torch.no_grad().", False),
     "a draw from": Advice("Draw with torch, or draw before the call and pass the result.", False),
     "a try around": Advice("Check the data first, or use the operator's `_ex` form.", False),
     "catches the": Advice("Test for the case, and do not catch its error.", False),
@@ -23,6 +27,7 @@ _BY_WORDS = {
     ),
     "native function": Advice("Wrap it with torch.library.custom_op to compile it too."),
     "global flags": Advice("Set the flags around the call."),
+    "generator's state": Advice("Read the state before the call."),
     "seeds the": Advice("Seed the generator before the call."),
     "an iterator": Advice("Take the next item before the call, and pass it."),
     "keeps changing": Advice("Keep what changes in a number or a tensor, or stop reading it."),

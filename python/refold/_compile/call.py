@@ -12,6 +12,7 @@ SETTINGS = (
     *("inference_mode", "default_device"),
 )
 IN_CHECKPOINT = "a checkpoint around the call"
+RUNS_AGAIN = "a call that a backward pass may repeat"
 _CPU = torch.device("cpu")
 
 
@@ -34,12 +35,18 @@ class Call:
         # A graph's text does not tell it from another, and flags are compared as text too.
         self.flags["hooks for saved tensors"] = hooks and (hooks, [*map(id, hooks)])
         self.flags[IN_CHECKPOINT] = private.is_in_checkpoint()
+        self.flags[RUNS_AGAIN] = may_run_again()
 
     def split(self, arguments: Any) -> tuple[Any, tuple, dict[str, Any]]:
         """The target, the positional arguments and the keywords, of a row like `arguments`."""
         first = len(arguments) - len(self.keywords)
         named = dict(zip(self.keywords, arguments[first:], strict=True))
         return arguments[0], tuple(arguments[1:first]), named
+
+
+def may_run_again() -> bool:
+    """Under a checkpoint of any kind or library. Both runs must draw and save the same."""
+    return private.is_in_checkpoint() or private.is_in_custom_pass()
 
 
 def why_intercepted() -> str:

@@ -196,6 +196,7 @@ class _Capture:
         scripts = prologue, epilogue, result_step
         entry = Entry(self._call, guards, scripts, found.tensors, found.draft_steps)
         entry.locks, entry.number_uses = session.calls.locks, session.numbers.uses
+        entry.draws = program.draws()
         is_pure = not any(it.is_written for it in found.tensors)
         if self._call.flags[IN_CHECKPOINT] and (writes or session.effects.noted or not is_pure):
             session.cannot_follow(WRITES_IN_CHECKPOINT)

@@ -112,6 +112,7 @@ class Entry:
         self._secrets = frozenset(os.environ.values())
         # The locks that the call takes. They are held from its guards to its writes.
         self.locks: list[Any] = []
+        self.draws = False
         # It reads a number and writes it back, so calls take turns.
         self.is_exclusive = False
         # It has writes or output that would come before an error, and its graph writes no input.

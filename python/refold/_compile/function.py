@@ -18,7 +18,7 @@ from refold import _core
 from refold._compile import backward_batch, kernel_batch, obstacles
 from refold._compile.advice import advice_for
 from refold._compile.backend import MIN_NODES, Backend
-from refold._compile.call import IN_CHECKPOINT, Call, why_intercepted
+from refold._compile.call import IN_CHECKPOINT, RUNS_AGAIN, Call, why_intercepted
 from refold._compile.capture import Captured, capture
 from refold._compile.entry import Entry, picker
 from refold._compile.fingerprint import Fingerprint
@@ -228,6 +228,8 @@ class Compiled:
         with self._lock:
             artifact = self._find(call)
             is_unbuilt = kernel_batch.is_waiting() and not torch.is_grad_enabled()
+            # A seed must give the same draws, whether or not the kernels are in the cache.
+            is_unbuilt = is_unbuilt and artifact is not None and not call.entry.draws
             if artifact and not is_unbuilt and call.entry.is_exclusive:
                 with contextlib.ExitStack() as held:
                     locks = call.entry.locks
@@ -349,7 +351,11 @@ class Compiled:
             self._entries.append(entry)
 
         def compile_it() -> None:
-            with recording.graph(self._name):
+            # A checkpoint's two runs may be two programs, or one of them uncompiled.
+            eager_draws = (
+                {"fallback_random": True} if entry.draws and call.flags[RUNS_AGAIN] else {}
+            )
+            with recording.graph(self._name), private.inductor_config.patch(eager_draws):
                 lowered = self._compile(draft, captured, seconds, progress)
             self._family.programs.append((mark, lowered))
             self._compile_count += 1

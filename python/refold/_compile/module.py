@@ -70,7 +70,13 @@ def _twin(model: nn.Module, options: Options) -> nn.Module:
         object.__setattr__(self, "__class__", base)
         base.__init__(self, *args, **kwargs)
 
+    def missing(self: nn.Module, name: str) -> Any:
+        """A parametrization gives the model another class, with a property for its weight."""
+        has_changed = type(model) is not base and self is twin
+        return getattr(model, name) if has_changed else base.__getattr__(self, name)
+
     members = {
+        "__getattr__": missing,
         "__init__": functools.wraps(base.__init__)(initialise),
         "__copy__": lambda _: _twin(copy.copy(model), options),
         "__call__": routed("__call__", lambda: whole),

@@ -7,6 +7,7 @@ without children is left to Dynamo. What runs for real needs no guard and no rep
 import contextlib
 import functools
 import re
+import sys
 import threading
 import types
 import warnings
@@ -17,10 +18,11 @@ import torch
 from torch import nn
 
 from refold._compile.advice import FOR_HOOKS, FOR_PYTORCH, advice_for
+from refold._compile.call import may_run_again
 from refold._report import recording
 from refold._state.diversions import diverted
 from refold._torch import private
-from refold._trace import stacks, tensors
+from refold._trace import caught_errors, disabled, stacks, tensors
 
 # Takes the target, its arguments and its keywords.
 Runner = Callable[[Any, tuple, dict[str, Any]], Any]
@@ -66,12 +68,12 @@ def _with_router(router: "Obstacles | None") -> Iterator[None]:
     """The count is on only while Python runs for real."""
     outer, thread.router = thread.router, router
     count = thread.count
-    is_counting = count is not None and private.function_modes()[-1:] == [count]
+    is_counting = count is not None and count in private.function_modes()
     try:
         if count is None or is_counting == (router is not None):
             yield
         else:
-            with private.without_top_function_mode() if is_counting else count:
+            with private.without_function_mode(count) if is_counting else count:
                 yield
     finally:
         thread.router = outer
@@ -107,7 +109,14 @@ def _route_checkpoint(original: Any, function: Any = None, *args: Any, **kwargs:
 
 
 def _is_routing() -> bool:
-    return thread.router is not None and not torch.compiler.is_compiling()
+    if thread.router is None or torch.compiler.is_compiling():
+        return False
+    return not disabled.is_beneath(sys._getframe(1), __file__)
+
+
+def _is_pytorchs_memo(original: Any, function: Any) -> bool:
+    """Dynamo runs the function of what it takes for a memo in each call."""
+    return original(function) and str(function.__module__).startswith("torch.")
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -129,12 +138,21 @@ def with_dynamo(name: str, compiler: ChildCompiler) -> Runner:
                 # By default, Dynamo runs stale code after a hook is added, and freezes some draws.
                 private.dynamo_config.patch(skip_nnmodule_hook_guards=False),
                 diverted(private.models_random, lambda *_: False, lambda: thread.is_in_dynamo),
+                diverted(private.is_memo, _is_pytorchs_memo, lambda: thread.is_in_dynamo),
             ):
                 return compiled(function, *args, **kwargs)
         finally:
             thread.is_in_dynamo = outer
 
     return run
+
+
+def _suits_dynamo(obstacle: str, function: Any) -> bool:
+    """A trace ends at its first obstacle, so it may not have come to a `try`. And Dynamo may
+    compile other code between the two runs of a checkpoint."""
+    code = getattr(function, "__code__", None)
+    may_catch = code is not None and caught_errors.may_catch(code)
+    return advice_for(obstacle).allows_dynamo and not may_catch and not may_run_again()
 
 
 class _Site:
@@ -155,7 +173,8 @@ class _Site:
         if not private.has_hooks(module):
             return self.as_python(obstacle, module.forward, args, kwargs)
         # The hooks of tensor parallelism make subclasses, which is slow unless it is compiled.
-        if (weight := tensors.odd_weight_behind_hooks(module)) and not [*module.children()]:
+        weight = tensors.odd_weight_behind_hooks(module)
+        if weight and not [*module.children()] and not may_run_again():
             self._router.note(f"refold cannot trace {weight}", self.name, is_for_dynamo=True)
             return self._in_dynamo(private.own_call_of(module) or module, args, kwargs)
         advice = f"{advice_for(obstacle).text} {FOR_HOOKS}"
@@ -168,11 +187,13 @@ class _Site:
         if self._calls_modules is None and isinstance(module, nn.Module):
             own = (it for it in module.modules() if it is not module)
             self._calls_modules = any(type(it).forward is not nn.Module.forward for it in own)
-        if self._calls_modules is False and advice_for(obstacle).allows_dynamo:
-            self._router.note(obstacle, self.name, is_for_dynamo=True)
+        is_pytorchs = type(module).__module__.startswith("torch.") and (
+            "global flags" in obstacle or (not self._calls_modules and " on data" in obstacle)
+        )
+        is_for_dynamo = self._calls_modules is False and _suits_dynamo(obstacle, function)
+        self._router.note(obstacle, self.name, FOR_PYTORCH if is_pytorchs else "", is_for_dynamo)
+        if is_for_dynamo:
             return self._in_dynamo(function, args, kwargs)
-        is_pytorchs = type(module).__module__.startswith("torch.") and " by torch._C." in obstacle
-        self._router.note(obstacle, self.name, FOR_PYTORCH if is_pytorchs else "")
         before = thread.module_calls
         with self._router.routing():
             result = function(*args, **kwargs)
@@ -242,7 +263,8 @@ class Obstacles:
         self._is_first = False
         for given in (getattr(target, "__self__", target), *args):
             for path, module in given.named_modules() if isinstance(given, nn.Module) else ():
-                self._paths[id(module)] = re.sub(r"\b\d+\b", "*", path)
+                owner = f"{type(given).__name__}." * path[:1].isdigit()
+                self._paths[id(module)] = owner + re.sub(r"\b\d+\b", "*", path)
         outer, thread.count = thread.count, _Count()
         try:
             result = self._run(obstacle, target, args, kwargs)

@@ -11,7 +11,7 @@ from torch import fx
 from torch.nn.attention import SDPBackend
 
 from refold import _core
-from refold._emit import backward_passes, flex_attention, untraced_backward
+from refold._emit import backward_passes, flex_attention
 from refold._emit.emitter import FunctionEmitter, Graph, Source, append_node
 from refold._emit.graphs import GraphBuilder, Shared, TracedNode, Value, higher_order
 from refold._torch import private
@@ -187,18 +187,10 @@ class FunctionBuilder(GraphBuilder, FunctionEmitter):
             self.values[node.results[0]] = self.argument(node.args[0])
         elif lifted is None:
             super()._add_operator(node)
-            if isinstance(node.target, private.OpOverload) and node.target.namespace != "aten":
-                self._mind_backward_pass(node)
         else:
             leading = given[: 2 if node.target is torch.ops.aten.select.int else 1]
             target, args = self.lifted_form(node.target, tuple(self.argument([*leading, lifted])))
             super()._add_operator(node._replace(target=target, args=list(args), kwargs={}))
-
-    def _mind_backward_pass(self, node: TracedNode) -> None:
-        tensors = [it for it in node.results if type(it) is Value and it.meta >= 0]
-        if any(self._shared.fakes.meta(it.meta).requires_grad for it in tensors):
-            made = self.values[tensors[0]]
-            untraced_backward.redirect(made if made.target is node.target else made.args[0])
 
     def _marker(self, function: Any, *args: Any) -> fx.Node:
         name = self._shared.name(function.__name__)

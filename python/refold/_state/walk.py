@@ -124,7 +124,7 @@ class Walk:
 
     def meet_opaque(self, path: str, what: str, reader: int) -> None:
         read = f" that {self.sources[reader]} reads" if reader else ""
-        self.on_opaque(path, f"which is {what}{read}")
+        self.on_opaque(path or "the callable", f"which is {what}{read}")
 
     def is_own_write(self, container: Any, value: Any, depth: int = 0) -> bool:
         """For a change that no store was seen to make."""

@@ -12,7 +12,7 @@ import os
 import pkgutil
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import sympy
@@ -196,7 +196,12 @@ NAMES = {
     "FunctionBase": "torch._C:_FunctionBase",
     "slow_forward": "torch.nn:Module._slow_forward",
     "models_random": "torch._dynamo.variables:RandomVariable.is_supported_random_obj",
-    "without_top_function_mode": "torch.overrides:_pop_mode_temporarily",
+    "is_memo": "torch._dynamo.utils:is_lru_cache_wrapped_function",
+    "push_function_mode": "torch.overrides:_push_mode",
+    "pop_function_mode": "torch.overrides:_pop_mode",
+    "current_backward_pass": "torch._C:_current_graph_task_id",
+    "custom_operators": "torch._library.custom_ops:OPDEFS",
+    "fill_defaults": "torch._library.utils:fill_defaults",
     "refuse_data_pointer": "torch._C:_set_throw_on_mutable_data_ptr",
     "SelectiveCheckpointMode": "torch.utils.checkpoint:_CachingTorchDispatchMode",
     "tag_checkpoint": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
@@ -359,6 +364,79 @@ def is_in_checkpoint() -> bool:
     """Of the kind that stops its second run at the last tensor that it needs."""
     hooks = __getattr__("top_hooks")(True)
     return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def is_in_custom_pass() -> bool:
+    """In a custom `autograd.Function`'s forward pass or any backward one, as a reentrant
+    checkpoint's function is."""
+    is_forward = not (_named("is_forward_grad_enabled")() or torch.is_inference_mode_enabled())
+    return is_forward or _named("current_backward_pass")() >= 0
+
+
+class Formula(NamedTuple):
+    """What `register_autograd` has been given. `autocasts` has `register_autocast`'s, by device."""
+
+    operator: Any
+    setup: Callable[..., Any] | None
+    backward: Callable[..., Any]
+    autocasts: dict[str, torch.dtype]
+
+
+def _registration_of(operator: Any) -> Any:
+    """Of an operator that is no `custom_op`. Only the closure of a generated class has it."""
+    name = f"GeneratedBackwardFor_{operator.namespace}_{operator._opname}_{operator._overloadname}"
+    for kind in reversed(torch.autograd.Function.__subclasses__()):
+        if kind.__name__ == name:
+            cells = inspect.getclosurevars(kind.backward).nonlocals
+            cells = inspect.getclosurevars(cells.get("orig_backward", kind.backward)).nonlocals
+            return cells["info"] if cells["op"] is operator else None
+    return None
+
+
+def formula_of(function: Any) -> Formula | None:
+    if isinstance(function, _named("OpOverloadPacket")) and function.overloads() == ["default"]:
+        function = function.default
+    if not isinstance(function, _named("OpOverload")) or function.namespace == "aten":
+        return None
+    own = getattr(_named("custom_operators").get(function.name()), "__dict__", {})
+    if own.get("_opoverload") is not function:
+        keys = (getattr(_named("DispatchKey"), f"Autocast{it}") for it in ("CPU", "CUDA"))
+        has_unknown_casts = any(map(function.has_kernel_for_dispatch_key, keys))
+        own = {} if has_unknown_casts else getattr(_registration_of(function), "__dict__", {})
+    if own.get("_backward_fn") is None:
+        return None
+    # Older versions have an attribute for each device.
+    dtypes = own.get("_autocast_dtype") or {
+        device: own.get(f"_autocast_{device}_dtype") for device in ("cpu", "cuda")
+    }
+    autocasts = {device: dtype for device, dtype in dtypes.items() if dtype}
+    return Formula(function, own["_setup_context_fn"], own["_backward_fn"], autocasts)
+
+
+def with_defaults(operator: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+    """All of its arguments. Only those that must be keywords are."""
+    names = [it.name for it in operator._schema.arguments]
+    args, only = _named("fill_defaults")(operator._schema, args, kwargs)
+    return tuple(map(kwargs.get, names, args)), only
+
+
+@contextlib.contextmanager
+def without_function_mode(mode: Any) -> Iterator[None]:
+    """The modes that have been entered after it stay."""
+
+    def change_to(modes: list[Any]) -> None:
+        for _ in _named("function_modes")():
+            _named("pop_function_mode")()
+        for it in modes:
+            _named("push_function_mode")(it)
+
+    before = _named("function_modes")()
+    change_to([it for it in before if it is not mode])
+    try:
+        yield
+    finally:
+        now, at = _named("function_modes")(), before.index(mode)
+        change_to([*now[:at], mode, *now[at:]])
 
 
 def attach_hook_graphs(module: Any) -> None:

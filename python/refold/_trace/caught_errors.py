@@ -1,9 +1,11 @@
 """A model that catches an error must not get its result from the other branch."""
 
 import contextlib
+import dis
+import functools
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -46,6 +48,13 @@ def may_raise(op: Any) -> bool:
         or op.__name__.endswith("_mode")
         or op.__name__.startswith(_MAY_RAISE)
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def may_catch(code: CodeType) -> bool:
+    """Whether it has an `except` for an error that an operator could raise."""
+    starts = (it.start for it in dis.Bytecode(code).exception_entries)  # type: ignore[attr-defined]
+    return any(bytecode.caught_at(code, start) - _OTHER_ERRORS for start in starts)
 
 
 class CaughtErrors:

@@ -53,6 +53,14 @@ def _negative_zero() -> Tensor:
     return torch.tensor(-0.0, dtype=torch.float32, device="cpu", requires_grad=True)
 
 
+def _needs_gradient(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def trains(arguments: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(map(_needs_gradient, arguments))
+
+
 class CustomGradients:
     def __init__(self, session: "StrictSession") -> None:
         self._session, self._recorder = session, session.recorder
@@ -121,10 +129,9 @@ class CustomGradients:
 
     def apply(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = self._session
-        needs = tuple(isinstance(it, Tensor) and it.requires_grad for it in args)
         if any(isinstance(it, Tensor) for it in kwargs.values()):
             session.cannot_follow("a tensor as a keyword of a custom autograd.Function")
-        if not (any(needs) and torch.is_grad_enabled()):
+        if not trains(args):
             return NotImplemented
         if session.batching.levels:
             session.cannot_follow("a custom autograd.Function under vmap")
@@ -132,17 +139,28 @@ class CustomGradients:
             session.walk.footprint.add_root(kind.__name__, kind, Usage.ANY)
             for name in ("forward", "setup_context", "backward", "vjp"):
                 session.walk.footprint.use_name(name, Usage.ANY)
-        context = _Context()
-        context.needs_input_grad = needs
+        sets_up_itself = kind.setup_context is torch.autograd.Function.setup_context
+        args = args if sets_up_itself else private.bind_defaults(kind.forward, args, kwargs)
+
+        def forward(context: _Context) -> Any:
+            if sets_up_itself:
+                return kind.forward(context, *args, **kwargs)
+            result = kind.forward(*args)
+            kind.setup_context(context, args, result)
+            return result
+
+        backward = kind.backward if kind.vjp is torch.autograd.Function.vjp else kind.vjp
+        return self.record(args, forward, backward, backward)
+
+    def record(
+        self, args: tuple, forward: Callable[..., Any], function: Callable[..., Any], source: Any
+    ) -> Any:
+        """`function` is the backward pass, and `source` the user's code that it runs."""
+        session, context = self._session, _Context()
+        needs = context.needs_input_grad = tuple(map(_needs_gradient, args))
         self.confined[id(context)] = context, "the context of a custom autograd.Function"
         with torch.no_grad():
-            if kind.setup_context is torch.autograd.Function.setup_context:
-                result = kind.forward(context, *args, **kwargs)
-            else:
-                args = private.bind_defaults(kind.forward, args, kwargs)
-                result = kind.forward(*args)
-                context.needs_input_grad = needs = (*needs, *[False] * (len(args) - len(needs)))
-                kind.setup_context(context, args, result)
+            result = forward(context)
         if context.dirty_tensors:
             session.cannot_follow("a custom autograd.Function that writes to its input")
         results = list(result) if isinstance(result, tuple) else [result]
@@ -163,9 +181,7 @@ class CustomGradients:
             ]
             for at, gradient in zip(trained, given, strict=True):
                 gradients[at] = gradient
-            has_vjp = kind.vjp is not torch.autograd.Function.vjp
-            function = kind.vjp if has_vjp else kind.backward
-            self._note_early_run(function, *vars(context).values())
+            self._note_early_run(source, *vars(context).values())
             found = function(context, *gradients)
             found = found if isinstance(found, tuple | list) else (found,)
             if len(found) < len(needs):

@@ -20,7 +20,9 @@ from refold._state.queries import Queries
 from refold._torch import private
 from refold._trace import (
     caught_errors,
+    disabled,
     flex_attention,
+    operator_formulas,
     patches,
     size_objects,
     stacks,
@@ -126,8 +128,7 @@ class StrictSession(Session):
         for name in _CONCURRENCY:
             on_start[name] = functools.partial(self._refuse_frame, f"a use of the module {name}")
         for is_recursive in (True, False):
-            wrapper = torch.compiler.disable(_is_users_function, is_recursive)
-            on_start[id(wrapper.__code__)] = self._refuse_disabled
+            on_start[id(disabled.wrapper_code(is_recursive))] = self._refuse_disabled
         on_start[id(private.infer_lazy_parameters.__code__)] = self._meet_lazy_module
         self.calls.handlers[id(type)] = self._call_type
         self.watch.on_raise = self._on_raise
@@ -316,6 +317,18 @@ class StrictSession(Session):
                 return args[0](*args[1], **dict(*args[2:]))
         return super().call_control_flow(function, args, kwargs)
 
+    def describe_function(self, function: Any) -> tuple[Any, tuple[str, str]]:
+        handler, names = super().describe_function(function)
+        with self.watch.paused():
+            formula = private.formula_of(function)
+        return operator_formulas.Handler(self, formula) if formula else handler, names
+
+    def call_under_autocast(self, handler: Any, function: Any, args: tuple, kwargs: Any) -> Any:
+        """What traces a backward pass must see autocast, to turn it off there."""
+        if type(handler) is operator_formulas.Handler or function is Tensor.register_hook:
+            return handler(function, args, kwargs or {})
+        return super().call_under_autocast(handler, function, args, kwargs)
+
     def operator_handler(self, target: Any) -> Callable[..., Any] | None:
         if getattr(target, "overloadpacket", None) in _VIEWS_IN_PLACE:
             return self._change_view
@@ -342,6 +355,8 @@ class StrictSession(Session):
     # Code that starts.
 
     def on_impure(self, kind: Kind, name: str, _first: object) -> NoReturn:
+        if name.endswith(".get_state"):
+            self.cannot_follow("a read of a random generator's state")
         is_seed = kind is Kind.TORCH_SETTER and "seed" in name.lower()
         self.cannot_follow(
             ("code that seeds the random generator" if is_seed else _IMPURE[kind]).format(name)
@@ -354,15 +369,8 @@ class StrictSession(Session):
         self.cannot_follow(what)
 
     def _refuse_disabled(self, frame: FrameType) -> None:
-        """PyTorch disables functions of its own too, only to keep Dynamo out of them."""
-        if _is_users_function(frame.f_locals["fn"]):
+        if disabled.wraps_users_function(frame):
             self.cannot_follow("a function under torch.compiler.disable")
 
     def _meet_lazy_module(self, _frame: FrameType) -> NoReturn:
         self.fail(RunsOnceEagerly("it makes parameters"))
-
-
-def _is_users_function(function: Any) -> bool:
-    code = getattr(function, "__code__", None)
-    is_module = isinstance(getattr(function, "__self__", None), nn.Module)
-    return is_module or (code is not None and code_levels.is_users_file(code.co_filename))
