@@ -13,6 +13,12 @@ from refold._state import code_levels
 _PATIENCE_SECONDS = 2.0
 
 
+def _is_models(file: str) -> bool:
+    """The methods of refold's dataclasses come from a string, and it calls SymPy's too."""
+    is_watched = code_levels.level_of_file(file) is code_levels.Level.WATCHED
+    return is_watched and code_levels.is_users_file(file) and file != "<string>"
+
+
 class _Handler:
     """Not a function, which a trace would take for a handler of the user's."""
 
@@ -21,7 +27,7 @@ class _Handler:
     def __call__(self, _number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
         self.waits_since = self.waits_since or now
-        is_in_model = frame is not None and code_levels.is_users_file(frame.f_code.co_filename)
+        is_in_model = frame is not None and _is_models(frame.f_code.co_filename)
         if is_in_model or now - self.waits_since > _PATIENCE_SECONDS:
             self.waits_since = None
             raise KeyboardInterrupt
