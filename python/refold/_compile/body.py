@@ -66,9 +66,9 @@ class Operands:
         self.symbols = symbols_in(self.examples)
         self.indices = [number for number in call.numbers if type(number) is int]
         self.is_static = [source.is_static(value) for value in values]
-        # Whether it is a leaf matters only to a write.
+        # AOTAutograd detaches an operand that no gradient reaches, but only if it is no leaf.
         self.is_leaf = [
-            at not in callee.written or source.is_leaf(value) for at, value in enumerate(values)
+            at in callee.written and source.is_leaf(value) for at, value in enumerate(values)
         ]
         names = {
             symbol: sympy.Symbol(f"s{at}", integer=True) for at, symbol in enumerate(self.symbols)

@@ -216,7 +216,7 @@ class Contract:
             mode.from_tensor(it, static_shapes=True) if torch.is_tensor(it) else it
             for it in arguments
         ]
-        with mode:
+        with mode, private.without_hooks():
             results = self._uncompiled(*fakes)
         operands = {*_storages(fakes)} - {None}
         return [

@@ -15,7 +15,7 @@ from refold import _core
 from refold._compile.call import IN_CHECKPOINT, Call
 from refold._compile.entry import Entry
 from refold._compile.fingerprint import Fingerprint
-from refold._state import diversions
+from refold._state import diversions, late_reads
 from refold._state.events import NoEvents
 from refold._state.layouts import MISSING
 from refold._state.replay import OUTPUTS, Epilogue
@@ -172,9 +172,9 @@ class _Capture:
             epilogue.call(
                 write.put, *epilogue.values((write.target, write.key, write.new), written)
             )
-        for tensor in session.given_data.values():
-            data = self._output(epilogue, session.found.stand_ins[id(tensor)])
-            epilogue.call(_set_data, *epilogue.values([tensor], ""), data)
+        for tensor, data in session.given_data.values():
+            epilogue.call(_set_data, *epilogue.values([tensor], ""), self._output(epilogue, data))
+        late_reads.add_check(epilogue, session.walk, session.gradients.places, len(self._outputs))
         return result_step
 
     def _finish(self, epilogue: Epilogue, result_step: int, writes: list[Write]) -> Captured:

@@ -198,6 +198,8 @@ class Compiled:
         self._refused: list[tuple[object, str]] = []
         # By the id of a target's module: the entry that has fitted it last.
         self._favourites: dict[int, Entry] = {}
+        # All that it has used there, in order. The second run must not find a newer one.
+        self._in_checkpoints: dict[int, list[Entry]] = {}
         self._warned: set[str] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -244,15 +246,21 @@ class Compiled:
     def _find(self, call: Call) -> _core.Artifact | None:
         """Layers that read their own index have an entry each, so theirs is tried first."""
         owner = id(getattr(call.arguments[0], "__self__", None))
-        call.only = self._favourites.get(owner) if len(self._favourites) > 1 else None
-        artifact = self._cache.find(call.settings, call)
-        if artifact is None and call.only is not None:
-            call.only = None
-            artifact = self._cache.find(call.settings, call)
+        is_in_checkpoint = call.flags[IN_CHECKPOINT]
+        if is_in_checkpoint:
+            first = self._in_checkpoints.get(owner, [])
+        else:
+            is_shared = len(self._favourites) > 1 and owner in self._favourites
+            first = [self._favourites[owner]] if is_shared else []
+        for call.only in (*first, None):
+            if (artifact := self._cache.find(call.settings, call)) is not None:
+                break
         call.only = None
         if artifact is not None:
-            if len(self._favourites) < _MOST_FAVOURITES:
+            if len(self._favourites) < _MOST_FAVOURITES or owner in self._favourites:
                 self._favourites[owner] = call.entry
+                if is_in_checkpoint and call.entry not in first:
+                    self._in_checkpoints[owner] = [*first, call.entry]
             if count := obstacles.thread.count:
                 count.compiled += call.entry.fingerprint.summary.node_count
         return artifact

@@ -72,7 +72,9 @@ class Emitter(abc.ABC):
         return self.call(operator.getitem, results, position, name=name)
 
     def placeholder(self, name: str = "") -> fx.Node:
-        name = name or f"arg{len(self.graph.nodes)}"
+        # Release 0.2 named them `arg`. Its entries in PyTorch's disk cache must not be found: they
+        # detach no operand, and the key does not show that.
+        name = name or f"operand{len(self.graph.nodes)}"
         return self.add("placeholder", name, name=name)
 
     def attribute(self, name: str, value: Any) -> fx.Node:

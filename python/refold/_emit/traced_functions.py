@@ -14,20 +14,12 @@ from refold import _core
 from refold._emit import backward_passes, flex_attention
 from refold._emit.emitter import FunctionEmitter, Graph, Source, append_node
 from refold._emit.graphs import GraphBuilder, Shared, TracedNode, Value, higher_order
+from refold._fx.stand_ins import make_computed
 from refold._torch import private
 from refold._trace.custom_gradients import ATTACH, GRADIENT_OF
 from refold._trace.fakes import Fakes
 from refold._trace.flex_attention import FLEX, FLEX_ARGUMENT
 from refold._trace.scopes import Checkpoint, Scope
-
-
-class _Computed(torch.autograd.Function):
-    """Makes a tensor one that needs a gradient and is no leaf, so that it may be written."""
-
-    @staticmethod
-    def forward(context: Any, tensor: torch.Tensor, _leaf: torch.Tensor) -> torch.Tensor:
-        context.mark_dirty(tensor)
-        return tensor
 
 
 def allow_attention_kernels(*names: str) -> None:
@@ -62,11 +54,10 @@ class FunctionBuilder(GraphBuilder, FunctionEmitter):
     def _input_meta(self, value: Value) -> dict:
         meta = self._set_value({}, value)
         if value.meta >= 0 and self._shared.fakes.meta(value.meta).requires_grad:
-            if self._weights.get(value.name) or value.storage not in self._written:
+            if self._weights.get(value.name) and value.storage in self._written:
                 meta["val"].requires_grad = True
             else:
-                with torch.enable_grad():
-                    _Computed.apply(meta["val"], torch.empty((), requires_grad=True))
+                make_computed(meta["val"])
         return meta
 
     @functools.cached_property

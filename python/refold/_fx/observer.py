@@ -85,7 +85,8 @@ class Observer:
         nodes = node.all_input_nodes
         if any(used not in self.live and example(used) is NO_EXAMPLE for used in nodes):
             return unknown("has no example of its values; export or compile the module first")
-        with warnings.catch_warnings():
+        # A checkpoint around the call must not see what the stand-ins save.
+        with warnings.catch_warnings(), private.without_hooks():
             warnings.simplefilter("ignore")
             # The target may raise anything. At first it may only be that it writes to a leaf.
             with contextlib.suppress(Exception):

@@ -10,6 +10,19 @@ from refold._fx.examples import SYMBOLIC, inner_tensors
 from refold._torch import private
 
 
+class _Computed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, _leaf: torch.Tensor) -> torch.Tensor:
+        context.mark_dirty(tensor)
+        return tensor
+
+
+def make_computed(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes it one that needs a gradient and is no leaf."""
+    with torch.enable_grad():
+        return _Computed.apply(tensor, torch.empty((), requires_grad=True))
+
+
 class StandIns:
     """`size_of` gives what stands for a symbolic scalar."""
 
@@ -37,9 +50,7 @@ class StandIns:
             made = self._subclass(value) if is_subclass else self._plain(value, offset)
             if not value.requires_grad:
                 return made
-            if is_leaf:
-                return made.requires_grad_()
-            return made.add_(made.new_zeros(()).requires_grad_())
+            return made.requires_grad_() if is_leaf else make_computed(made)
 
     def _sizes(self, sizes: Any) -> list[Any]:
         return [self.of(size) for size in sizes]

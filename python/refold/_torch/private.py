@@ -48,6 +48,7 @@ NAMES = {
     "hooks_disabled_message": "torch._C._autograd:_saved_tensors_hooks_get_disabled_error_message",
     "disable_hooks": "torch._C._autograd:_saved_tensors_hooks_disable",
     "enable_hooks": "torch._C._autograd:_saved_tensors_hooks_enable",
+    "without_hooks": "torch._dynamo.utils:_disable_saved_tensors_hooks_during_tracing",
     "top_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
     "autocast_devices": "torch._C:_autocast_supported_devices",
     "attention_kernels": "torch.nn.attention:_cur_sdpa_kernel_backends",

@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from refold import _core
+from refold._state import late_reads
 from refold._state.layouts import Usage
 from refold._torch import private
 from refold._trace import tensors
+from refold._trace.session import CannotFollow
 
 if TYPE_CHECKING:
     from refold._trace.strict import StrictSession
@@ -28,7 +30,7 @@ torch.library.define(
 )
 GRADIENT_OF, ATTACH = torch.ops.refold.gradient_of.default, torch.ops.refold.attach.default
 
-
+_ANY_BODY = "a branch, loop or marked region"
 _CONTENTS = vars(types.CellType)["cell_contents"].__get__
 
 
@@ -68,6 +70,8 @@ class CustomGradients:
         self.confined: dict[int, tuple[Any, str]] = {}
         # For each backward pass: what it can reach, as that was, its names, and the writes so far.
         self._early_runs: list[tuple[Callable[[], list[Any]], list[Any], set[str], int]] = []
+        # What the backward passes read, which may change before they run.
+        self.places: list[late_reads.Place] = []
 
     def _note_early_run(self, function: Any, *held: Any) -> None:
         """It is traced in the middle of the call, and would really run after it."""
@@ -80,6 +84,8 @@ class CustomGradients:
             return [*map(id, values), *(self._recorder.facts(it)[2] for it in tensors)]
 
         names = set(code.co_names) if code else set()
+        with self._session.watch.paused():
+            self.places += late_reads.places_of(function, held)
         self._early_runs.append((state, state(), names, self._session.effect_count()))
 
     def require_unchanged(self, written_names: set[Any]) -> None:
@@ -125,7 +131,11 @@ class CustomGradients:
         def without() -> list[Tensor]:
             return assume(ATTACH, (outputs, inputs, []), {}, results)
 
-        return session.control_flow.in_one_piece(with_backward, without)
+        try:
+            return session.control_flow.in_one_piece(with_backward, without)
+        except CannotFollow as obstacle:
+            session.failure = CannotFollow(str(obstacle).replace(_ANY_BODY, "a backward pass"))
+            raise session.failure from None
 
     def apply(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = self._session

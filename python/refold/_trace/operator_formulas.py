@@ -26,7 +26,7 @@ def _flatten(values: tuple) -> list[Any]:
 
 
 def _is_tensor_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and any(isinstance(it, Tensor) for it in value)
+    return isinstance(value, list | tuple) and all(isinstance(it, Tensor) for it in value)
 
 
 def _regroup(items: Any, like: tuple) -> tuple:
@@ -79,7 +79,7 @@ class Handler:
     def __call__(self, function: Any, args: tuple, kwargs: dict) -> Any:
         session, formula = self._session, self._formula
         is_nested = session.batching.levels or session.control_flow.depth
-        if is_nested or not trains(private.tree_leaves((args, kwargs))):
+        if is_nested or not trains(_flatten((*args, *kwargs.values()))):
             with private.NoAutocast():
                 return function(*args, **kwargs)
         args, kwargs = private.with_defaults(formula.operator, args, kwargs)

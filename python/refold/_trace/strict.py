@@ -93,8 +93,8 @@ class StrictSession(Session):
         self._attention = tuple(private.attention_kernels())
         self._queries = Queries(self.watch, lambda key: varying.replaced(key, self.as_plain))
         self.effects = Output(self.watch, self._queries, self._frozen)
-        # Each real tensor whose `data` has been assigned.
-        self.given_data: dict[int, Tensor] = {}
+        # Each real tensor whose `data` has been assigned, and that data.
+        self.given_data: dict[int, tuple[Tensor, Tensor]] = {}
         self.is_in_arguments = False
         self.lift, self.note_error = self.found.lift, self.errors.note
         self.call_with_stand_ins = self.found.call_with_stand_ins
@@ -284,6 +284,13 @@ class StrictSession(Session):
         self.become(tensor, self.recorder.record(view, args, kwargs))
         return tensor
 
+    def _detach_in_place(self, record: Any, op: Any, args: tuple, kwargs: dict) -> Any:
+        tensor = args[0]
+        is_made = type(tensor) is tensors.TracedTensor and id(tensor) not in self.found.originals
+        if not is_made and tensor.requires_grad:
+            self.cannot_follow("detach_ of a tensor from outside the call")
+        return record(op, args, kwargs)
+
     def _set_data(self, _function: Any, args: tuple, _kwargs: dict) -> None:
         """The tensor has a stand-in from here on, and gets the data after the graph has run."""
         shown, data = args
@@ -296,7 +303,7 @@ class StrictSession(Session):
                 self.cannot_follow("data of another size or dtype for a tensor that is trained")
             # This is zero, and takes the gradient to the tensor.
             stand_in = stand_in - (shown.detach() - shown).nan_to_num(0, 0, 0)
-        self.given_data[id(real)] = real
+        self.given_data[id(real)] = real, stand_in.detach()
         self.found.replace(real, stand_in)
 
     def _format(self, _function: Any, args: tuple, _kwargs: dict) -> str:
@@ -335,6 +342,8 @@ class StrictSession(Session):
         if target in (aten.rand.default, aten.lt.Scalar, aten.is_nonzero.default):
             return self.draws.handler_for(super().operator_handler(target))
         handler = super().operator_handler(target)
+        if target is aten.detach_.default:
+            return functools.partial(self._detach_in_place, handler or self.recorder.record)
         is_operator = isinstance(target, private.OpOverload) and target.namespace not in (
             "profiler",
             "refold",
