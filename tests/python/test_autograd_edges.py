@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+from compiling import Model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -56,6 +57,33 @@ def test_no_gradient_goes_from_a_critic_to_its_generator(route):
     fake = ROUTES[route](generator)(torch.ones(4))
     ROUTES[route](lambda it: critic(it.detach()))(fake).backward()
     assert generator.weight.grad is None and critic.weight.grad is not None
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.deep = Model(), Model()
+        self.first, self.second, self.written = (nn.Linear(4, 8) for _ in range(3))
+
+    def forward(self, x):
+        hidden = self.trunk(x)
+        first, filled = self.first(hidden).relu_(), hidden.repeat(1, 3)
+        filled[:, 4:] = self.written(hidden)
+        return first[1:], self.deep(self.second(hidden)), filled, hidden.argmax()
+
+
+@pytest.mark.parametrize("route", ["compile", "inductor"])
+def test_a_head_whose_result_is_not_used_gets_no_gradient(route):
+    model, x = Heads(), torch.randn(5, 8)
+    runs = model, ROUTES[route](model)
+    for used in ([0], [1], [2], [0, 2], [0, 1, 2]):
+        gradients = []
+        for run in runs:
+            model.zero_grad()
+            results = run(x)
+            sum(results[at].square().sum() for at in used).backward()
+            gradients.append({name: it.grad for name, it in model.named_parameters()})
+        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
 def test_an_argument_that_is_detached_in_place():

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from refold import _core
 from refold._compile import inner_results
 from refold._compile.boundary import Contract, Promise
+from refold._compile.unreached import Pruning
 from refold._emit.emitter import Source
 from refold._fx.examples import fingerprint, hint, is_plain_tensor
 from refold._fx.stand_ins import StandIns
@@ -202,12 +203,14 @@ class _Compilation:
     def run(self, inner: Callable[..., Any]) -> Function:
         module, planned = self._module(), self._callee.planned
         uncompiled = _code_of(module)
+        trains = any(it.requires_grad for it in self._promises().values())
+        pruning = Pruning(module.graph, self._emitter.storages()) if trains else None
         with private.own_tracing_context(self._stand_ins.mode):
             compiled = inner(module, self._inputs)
         guards = self._stand_ins.shapes.produce_guards_expression(self._integers)
         contract = Contract(
             planned.name,
-            compiled,
+            pruning.around(compiled) if pruning else compiled,
             uncompiled,
             self._promises(),
             self._operands.symbols,

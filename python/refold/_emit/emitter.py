@@ -77,6 +77,10 @@ class Emitter(abc.ABC):
         name = name or f"operand{len(self.graph.nodes)}"
         return self.add("placeholder", name, name=name)
 
+    def storages(self) -> dict[fx.Node, int]:
+        """A number for the memory of each node for which that is known."""
+        return {}
+
     def attribute(self, name: str, value: Any) -> fx.Node:
         self.attributes[name] = value
         return self.add("get_attr", name, name=name)

@@ -43,6 +43,9 @@ class FunctionBuilder(GraphBuilder, FunctionEmitter):
     def value(self, key: Any) -> Any:
         return self.argument(key)
 
+    def storages(self) -> dict[fx.Node, int]:
+        return {it: value.storage for value, it in self.values.items() if type(it) is fx.Node}
+
     def add_inputs(self, inputs: list[Value]) -> None:
         for value in inputs:
             if value.meta < 0 and type(size := self._shared.fakes.value(value.scalar)) is int:

@@ -19,7 +19,7 @@ def _is_models(file: str) -> bool:
     return is_watched and code_levels.is_users_file(file) and file != "<string>"
 
 
-class _Handler:
+class _InterruptHandler:
     """Not a function, which a trace would take for a handler of the user's."""
 
     waits_since: float | None = None
@@ -40,7 +40,7 @@ def put_off() -> Iterator[None]:
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    handler = _Handler()
+    handler = _InterruptHandler()
     try:
         signal.signal(signal.SIGINT, handler)
         yield

@@ -38,7 +38,7 @@ def _as_tuple(value: Any) -> tuple:
     return value if isinstance(value, tuple) else (value,)
 
 
-class _Call:
+class _FormulaCall:
     """One call of the operator, in the form of an `autograd.Function` of its flat arguments."""
 
     def __init__(self, formula: private.Formula, args: tuple, kwargs: dict) -> None:
@@ -70,7 +70,7 @@ def _cast(dtype: torch.dtype, device: str, tensor: Tensor) -> Tensor:
     return tensor.to(dtype) if is_cast and tensor.device.type == device else tensor
 
 
-class Handler:
+class FormulaHandler:
     """Of an operator that has a formula, for `__torch_function__`."""
 
     def __init__(self, session: "StrictSession", formula: private.Formula) -> None:
@@ -95,7 +95,7 @@ class Handler:
         with session.watch.paused():
             for part in filter(None, (formula.setup, formula.backward)):
                 session.walk.footprint.add_root(name, part, Usage.ANY)
-        call = _Call(formula, args, kwargs)
+        call = _FormulaCall(formula, args, kwargs)
         try:
             results = session.gradients.record(
                 tuple(_flatten(args)), call.forward, call.backward, formula.backward

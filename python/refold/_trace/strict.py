@@ -328,11 +328,11 @@ class StrictSession(Session):
         handler, names = super().describe_function(function)
         with self.watch.paused():
             formula = private.formula_of(function)
-        return operator_formulas.Handler(self, formula) if formula else handler, names
+        return operator_formulas.FormulaHandler(self, formula) if formula else handler, names
 
     def call_under_autocast(self, handler: Any, function: Any, args: tuple, kwargs: Any) -> Any:
         """What traces a backward pass must see autocast, to turn it off there."""
-        if type(handler) is operator_formulas.Handler or function is Tensor.register_hook:
+        if type(handler) is operator_formulas.FormulaHandler or function is Tensor.register_hook:
             return handler(function, args, kwargs or {})
         return super().call_under_autocast(handler, function, args, kwargs)
 
