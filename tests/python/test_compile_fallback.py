@@ -29,7 +29,7 @@ def with_other_flags(_self, hidden):
 
 def written_through_a_view(_self, hidden):
     result = torch.zeros(hidden.shape)
-    result[:, :4] = hidden[:, 4:]
+    result[:, :4].copy_(hidden[:, 4:])
     return result
 
 

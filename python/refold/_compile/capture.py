@@ -23,6 +23,7 @@ from refold._state.writes import Write
 from refold._torch import collector
 from refold._trace import expressions, tensors
 from refold._trace.checkpoints import WRITES_IN_CHECKPOINT
+from refold._trace.fills import THROUGH_A_VIEW
 from refold._trace.scopes import Scope
 from refold._trace.session import CannotFollow
 from refold._trace.strict import Restart, RunsOnceEagerly, StrictSession
@@ -233,6 +234,9 @@ class _Capture:
         return written
 
     def _check_writes(self, program: _core.TracedProgram, written: dict[int, list[int]]) -> None:
+        fills = self.session.fills
+        if fills is not None and not fills.leave_nothing_behind(program):
+            self.session.cannot_follow(THROUGH_A_VIEW)
         if not written:
             return
         inputs, nodes, _ = program.graph(program.root)
@@ -245,9 +249,9 @@ class _Capture:
         for storage, metas in written.items():
             # The other views of the memory would be compiled without their gradient.
             if not needs_grad(first[storage]) and len(set(map(needs_grad, metas))) > 1:
-                self.session.cannot_follow(
-                    "a write that makes a tensor need a gradient, through one of its views"
-                )
+                if fills is None:
+                    raise Restart(THROUGH_A_VIEW, "fills")
+                self.session.cannot_follow(THROUGH_A_VIEW)
 
 
 @collector.paused()

@@ -51,7 +51,7 @@ class _HookHandle:
         self.remove = lambda: refuse("the removal of a gradient hook")
 
 
-def _negative_zero() -> Tensor:
+def negative_zero() -> Tensor:
     return torch.tensor(-0.0, dtype=torch.float32, device="cpu", requires_grad=True)
 
 
@@ -239,7 +239,7 @@ class CustomGradients:
         if not (wanted and torch.is_grad_enabled() and tensor.is_floating_point() and tensor.dim()):
             self._session.cannot_follow("a change to a tensor's requires_grad")
         self._require_fresh(tensor, "requires_grad_")
-        zero = self._session.found.made_by(_negative_zero)
+        zero = self._session.found.made_by(negative_zero)
         self._session.become(tensor, tensor + zero)
         self.confined[id(tensor)] = tensor, "a tensor that the call has made a leaf"
         return tensor

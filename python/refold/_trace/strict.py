@@ -32,6 +32,7 @@ from refold._trace import (
 from refold._trace.caught_errors import CaughtErrors
 from refold._trace.checkpoints import Checkpoints
 from refold._trace.custom_gradients import CustomGradients
+from refold._trace.fills import Fills
 from refold._trace.found_inputs import FoundInputs
 from refold._trace.impossible_draws import ImpossibleDraws
 from refold._trace.operators import aten
@@ -106,6 +107,8 @@ class StrictSession(Session):
         self.recorder.follow_arguments(varying.Varying)
         self._handle_functions()
         self._watch_code()
+        # It slows down every write, so only a trace that has needed it has it.
+        self.fills = Fills(self) if "fills" in fixed else None
 
     def _handle_functions(self) -> None:
         for function, what in _REFUSED.items():
