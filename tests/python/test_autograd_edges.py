@@ -176,3 +176,17 @@ def test_state_that_changes_between_the_passes_is_an_error(place, monkeypatch):
         total.backward()
     wanted = torch.autograd.grad(with_late_reads(settings, x), x)
     torch.testing.assert_close(torch.autograd.grad(run(x), x), wanted)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("kind", ["conjugate", "negative"])
+def test_a_gradient_that_comes_as_a_lazy_view(route, kind):
+    def function(x):
+        return torch.complex(x.sin(), x * 2) if kind == "conjugate" else x.sin() * x
+
+    x, gradients = torch.randn(4, requires_grad=True), []
+    given = torch.randn(4, dtype=torch.complex64).conj()
+    given = given if kind == "conjugate" else torch._neg_view(torch.randn(4))
+    for run in (function, ROUTES[route](function)):
+        gradients.append(torch.autograd.grad(run(x), x, given))
+    torch.testing.assert_close(*gradients)

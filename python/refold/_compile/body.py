@@ -18,8 +18,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from refold import _core
 from refold._compile import inner_results
+from refold._compile.backward_boundary import BackwardBoundary
 from refold._compile.boundary import Contract, Promise
-from refold._compile.unreached import Pruning
 from refold._emit.emitter import Source
 from refold._fx.examples import fingerprint, hint, is_plain_tensor
 from refold._fx.stand_ins import StandIns
@@ -204,13 +204,13 @@ class _Compilation:
         module, planned = self._module(), self._callee.planned
         uncompiled = _code_of(module)
         trains = any(it.requires_grad for it in self._promises().values())
-        pruning = Pruning(module.graph, self._emitter.storages()) if trains else None
+        backward = BackwardBoundary(module.graph, self._emitter.storages()) if trains else None
         with private.own_tracing_context(self._stand_ins.mode):
             compiled = inner(module, self._inputs)
         guards = self._stand_ins.shapes.produce_guards_expression(self._integers)
         contract = Contract(
             planned.name,
-            pruning.around(compiled) if pruning else compiled,
+            backward.around(compiled) if backward else compiled,
             uncompiled,
             self._promises(),
             self._operands.symbols,

@@ -8,11 +8,11 @@ import sympy
 
 from refold import _core
 from refold._compile import driver
+from refold._compile.backward_boundary import BackwardBoundary
 from refold._compile.boundary import keeping_apart, results_to_keep_apart
 from refold._compile.fallback import Failed, shared_or_whole, unless_it_fails
 from refold._compile.inner import Inner, ReportingInner
 from refold._compile.progress import Progress
-from refold._compile.unreached import Pruning
 from refold._emit.traced_functions import TracedSource, input_names, whole_module
 from refold._fx.symbols import Unsupported
 from refold._report import recording
@@ -92,9 +92,9 @@ def lower(
                 module = whole_module(program, scopes, fakes, weights)
                 names, apart = input_names(module), results_to_keep_apart(module)
                 examples = [it.meta["val"] for it in module.graph.find_nodes(op="placeholder")]
-                pruning = Pruning(module.graph, {})
+                backward = BackwardBoundary(module.graph, {})
                 with private.own_tracing_context(fakes.mode):
-                    compiled = pruning.around(rest.compile_whole(module, examples))
+                    compiled = backward.around(rest.compile_whole(module, examples))
         except Failed as reason:
             raise inner.error or CannotFollow(f"refold cannot use its trace: {reason}") from None
         return keeping_apart(compiled, apart if program.written() else []), names

@@ -44,7 +44,8 @@ class FunctionBuilder(GraphBuilder, FunctionEmitter):
         return self.argument(key)
 
     def storages(self) -> dict[fx.Node, int]:
-        return {it: value.storage for value, it in self.values.items() if type(it) is fx.Node}
+        pairs = self.values.items()
+        return {it: key.storage for key, it in pairs if type(key) is Value and type(it) is fx.Node}
 
     def add_inputs(self, inputs: list[Value]) -> None:
         for value in inputs:

@@ -1,7 +1,7 @@
-"""An operand that only unused results depend on gets no gradient, as in eager execution.
+"""Hooks that mend what a compiled backward pass takes and gives.
 
-A compiled backward pass fills in zeros, and an optimiser would then move a weight that it should
-skip. So a hook on its node takes them out again.
+It reads a lazily conjugated or negated gradient as if it were plain. And it gives zeros to an
+operand that only unused results depend on, so an optimiser would move a weight that it should skip.
 """
 
 import collections
@@ -63,7 +63,13 @@ def _has_edges_to(node: Any, tensors: Sequence[Tensor]) -> bool:
     )
 
 
-class Pruning:
+def _resolved(given: tuple) -> tuple | None:
+    if not any(it is not None and (it.is_conj() or it.is_neg()) for it in given):
+        return None
+    return tuple(it if it is None else it.resolve_conj().resolve_neg() for it in given)
+
+
+class BackwardBoundary:
     """It is made before the compiler gets the graph, which it may change."""
 
     def __init__(self, graph: fx.Graph, storages: Mapping[Any, int | None]) -> None:
@@ -80,6 +86,7 @@ class Pruning:
             if not self._has_looked:
                 self._find_node(arguments, results)
             if self._result is not None and (node := results[self._result].grad_fn):
+                node.register_prehook(_resolved)
                 node.register_hook(self._prune)
             return results
 
