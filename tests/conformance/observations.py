@@ -57,7 +57,8 @@ def _run_step(program, step, run, module):
     seen["grad mode"] = torch.tensor(torch.is_grad_enabled())
     seen["next draw"] = torch.rand(2)
     if program.trains and (terms := [_loss(t) for t in outputs if t.requires_grad]):
-        sum(terms).backward()
+        # Later steps leave results unused, whose part of the backward pass must add nothing.
+        sum((terms, terms[-1:], terms[:1])[step % 3]).backward()
 
     parameters = dict(module.named_parameters(remove_duplicate=False))
     seen |= {"input x": x, "input y": y} | {f"input own[{i}]": e for i, e in enumerate(own)}
