@@ -86,6 +86,31 @@ def test_a_head_whose_result_is_not_used_gets_no_gradient(route):
         torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("place", ["weight", "after accumulation", "argument"])
+def test_a_hook_upstream_of_an_unused_head_never_gets_none(place):
+    model, x = Heads(), torch.randn(5, 8, requires_grad=True) * 1
+    weight, seen = model.second.weight, []
+    results = ROUTES["compile"](lambda x: (model(x.detach())[0], *model(x)))(x)
+    if place == "after accumulation":
+        weight.register_post_accumulate_grad_hook(lambda it: seen.append(it.grad))
+    else:
+        {"weight": weight, "argument": x}[place].register_hook(seen.append)
+    results[0].sum().backward()
+    assert all(it is not None and not it.any() for it in seen)
+
+
+def test_a_gradient_that_is_written_into_a_detached_argument():
+    def function(x, weight):
+        detached = x.detach()
+        detached += weight
+        return x.sum(), detached
+
+    x, weight = torch.ones(2, requires_grad=True) * 1, torch.ones(2, requires_grad=True)
+    with pytest.warns(UserWarning, match="through one of its views"):
+        refold.compile(function, inner="aot_eager")(x, weight)[1].sum().backward()
+    assert weight.grad.tolist() == [1, 1]
+
+
 def test_an_argument_that_is_detached_in_place():
     weight = torch.ones((), requires_grad=True)
     hidden = weight * 3
@@ -190,3 +215,24 @@ def test_a_gradient_that_comes_as_a_lazy_view(route, kind):
     for run in (function, ROUTES[route](function)):
         gradients.append(torch.autograd.grad(run(x), x, given))
     torch.testing.assert_close(*gradients)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, settings):
+        ctx.settings, ctx.strength = settings, settings.strength
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.t() * -ctx.strength * ctx.settings.gain, None
+
+
+def test_names_that_only_look_alike_may_change_between_the_passes(monkeypatch):
+    settings, x = types.SimpleNamespace(gain=2), torch.ones(2, requires_grad=True)
+    run, total = ROUTES["compile"](lambda x: Reversed.apply(x, settings).sum()), 0
+    for settings.strength in (1.0, 2.0):
+        for name in ("t", "strength"):
+            monkeypatch.setitem(globals(), name, settings.strength)
+        total = total + run(x)
+    assert torch.autograd.grad(total, x)[0].tolist() == [-6, -6]

@@ -204,3 +204,23 @@ def test_under_a_transform_or_a_mode_the_model_runs_uncompiled():
             compiled(x[0])
     assert counter.get_total_flops() > 0
     assert records == []
+
+
+def test_a_result_that_has_the_memory_of_an_array():
+    array = np.ones(3)
+    with pytest.warns(UserWarning, match="memory of a NumPy array"):
+        refold.compile(lambda it: torch.from_numpy(it)[1:], inner="eager")(array).mul_(2)
+    assert array.tolist() == [1, 2, 2]
+
+
+def test_a_kept_tensor_that_has_the_memory_of_an_array():
+    array, kept = np.ones(2), []
+
+    def scaled(x):
+        if not kept:
+            kept.append(torch.from_numpy(array))
+        return x * kept[0]
+
+    compiled = refold.compile(scaled, inner="eager", fullgraph=True)
+    for array[:] in (1, 5, 7):
+        assert compiled(torch.ones(2)).tolist() == array.tolist()

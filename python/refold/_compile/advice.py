@@ -35,7 +35,8 @@ _BY_WORDS = {
     "follow freezing": Advice("Turn Inductor's freezing off, or use torch.compile."),
     "the text of": Advice("Return the tensor, and format it after the call."),
     "a tensor inside the data": Advice("Build it with torch.stack."),
-    "one of its views": Advice("Assign to the tensor itself, as in `out[i] = out[i] + value`."),
+    "one of its views": Advice("Fill a tensor that the call makes, as in `out[i] = value`."),
+    "memory of a NumPy": Advice("Convert the array outside the call, or clone the tensor."),
     "detach_ of": Advice("Assign the result of detach() instead."),
     "sizes or strides": Advice("Use the operator that returns a view, and not the in-place one."),
 }

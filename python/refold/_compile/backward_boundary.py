@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from refold._fx.examples import SYMBOLIC
@@ -47,6 +48,8 @@ def _sources(graph: fx.Graph, storages: Mapping[Any, int | None]) -> list[int]:
         bits[node] = functools.reduce(
             operator.or_, map(now, node.all_input_nodes), bits.get(node, 0)
         )
+        if node.target is torch.ops.aten.detach.default:
+            bits[node] = 0
         for target in _written(node):
             writes[storages.get(target)] |= bits[node]
     results = private.tree_leaves(graph.output_node().args)
@@ -69,6 +72,13 @@ def _resolved(given: tuple) -> tuple | None:
     return tuple(it if it is None else it.resolve_conj().resolve_neg() for it in given)
 
 
+def _takes_none(node: Any, is_internal: bool) -> bool:
+    """Autograd still visits what lies upstream, and would give a hook of the user's None."""
+    if (leaf := getattr(node, "variable", None)) is not None:
+        return not private.has_gradient_hooks(leaf)
+    return is_internal and type(node).__name__ == _COMPILED_NODE
+
+
 class BackwardBoundary:
     """It is made before the compiler gets the graph, which it may change."""
 
@@ -80,14 +90,21 @@ class BackwardBoundary:
         self._operands: list[int] = []
         self._sources_by_slot: dict[int, int] = {}
 
+    def add_hooks(self, results: Sequence[Any], internal: int, *arguments: Any) -> None:
+        """After each call. `internal` has a bit for each argument that no user can reach."""
+        if not self._has_looked:
+            self._find_node(arguments, results)
+        node: Any = None if self._result is None else results[self._result].grad_fn
+        if type(node).__name__ == _COMPILED_NODE:
+            node.register_prehook(_resolved)
+            node.register_hook(functools.partial(self._prune, internal))
+
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """For a whole graph."""
+
         def run(*arguments: Any) -> Any:
             results = compiled(*arguments)
-            if not self._has_looked:
-                self._find_node(arguments, results)
-            if self._result is not None and (node := results[self._result].grad_fn):
-                node.register_prehook(_resolved)
-                node.register_hook(self._prune)
+            self.add_hooks(results, 0, *arguments)
             return results
 
         return run
@@ -106,12 +123,15 @@ class BackwardBoundary:
         self._sources_by_slot = {it.output_nr: self._sources[at] for at, it in own.items()}
         self._result, self._has_looked = next(iter(own), None), True
 
-    def _prune(self, found: tuple, given: tuple) -> tuple | None:
+    def _prune(self, internal: int, found: tuple, given: tuple) -> tuple | None:
         used = [slot for slot, gradient in enumerate(given) if gradient is not None]
         if len(used) == len(given) or len(found) != len(self._operands):
             return None
         reached = 0
         for slot in used:
             reached |= self._sources_by_slot.get(slot, -1)
-        pairs = zip(self._operands, found, strict=True)
-        return tuple(gradient if reached >> at & 1 else None for at, gradient in pairs)
+        rows = zip(self._operands, found, private.running_node().next_functions, strict=True)
+        return tuple(
+            None if not reached >> at & 1 and _takes_none(to, bool(internal >> at & 1)) else it
+            for at, it, (to, _) in rows
+        )

@@ -100,6 +100,7 @@ class Function:
     guards: str | None
     # The positions of the results that need a gradient, and that it goes on to use.
     inner_results: list[int]
+    backward: BackwardBoundary | None
 
     def takes(self, integers: list[Any]) -> bool:
         """For a symbolic one, this installs the guards in its own environment."""
@@ -210,14 +211,14 @@ class _Compilation:
         guards = self._stand_ins.shapes.produce_guards_expression(self._integers)
         contract = Contract(
             planned.name,
-            backward.around(compiled) if backward else compiled,
+            compiled,
             uncompiled,
             self._promises(),
             self._operands.symbols,
             planned.separate_results,
             bool({*self._callee.written} - {*planned.written_back}),
         )
-        return Function(contract.run, guards, self._inner_results)
+        return Function(contract.run, guards, self._inner_results, backward)
 
 
 def _code_of(module: fx.GraphModule) -> Callable[..., Any]:

@@ -29,6 +29,7 @@ from refold._trace.session import CannotFollow
 from refold._trace.strict import Restart, RunsOnceEagerly, StrictSession
 from refold._trace.varying import Varying
 
+_BORROWED = "a tensor that has the memory of a NumPy array"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -54,6 +55,8 @@ class _Capture:
         self._call, self._draft = call, draft
         self.session = StrictSession(draft, is_dynamic, fixed)
         self._outputs: list[Any] = []
+        # What leaves the call from then on is kept in its state.
+        self._has_result = False
 
     def run(self, labels: list[str]) -> Captured:
         session, walk = self.session, self.session.walk
@@ -134,6 +137,10 @@ class _Capture:
             )
             return self._output(epilogue, value) if step is None else step
         if kind is tensors.TracedTensor:
+            if session.constants.is_borrowed(value):
+                if self._has_result:
+                    raise RunsOnceEagerly(f"{_BORROWED} is kept")
+                session.cannot_follow(f"code that returns {_BORROWED}")
             return self._output(epilogue, value)
         if issubclass(kind, torch.Tensor) and not session.walk.knows(value):
             return epilogue.call(torch.clone, epilogue.constant(value))
@@ -167,6 +174,7 @@ class _Capture:
         for effect in session.effects.noted:
             epilogue.call(effect.function, *epilogue.values(effect.arguments, "its output"))
         (result_step,) = epilogue.values([result], "its result")
+        self._has_result = True
         for write in writes:
             place = session.walk.path_in(write.change, write.places[0][0] if write.places else None)
             written = f"{place}, which {session.walk.sources[write.change.writer] or 'it'} writes"
@@ -246,9 +254,18 @@ class _Capture:
             self.session.cannot_follow("a write to an input that shares its memory with another")
         values = [*inputs, *(result for node in nodes for result in node[3])]
         first = {value.storage: value.meta for value in reversed(values) if value.meta >= 0}
+        gaining = {
+            args[0].storage
+            for _, args, _, results, *_ in nodes
+            if args and results and type(args[0]) is _core.TracedValue and args[0].meta >= 0
+            if results[0].storage == args[0].storage and results[0].meta >= 0
+            if needs_grad(results[0].meta) and not needs_grad(args[0].meta)
+        }
         for storage, metas in written.items():
-            # The other views of the memory would be compiled without their gradient.
-            if not needs_grad(first[storage]) and len(set(map(needs_grad, metas))) > 1:
+            # The other views of the memory would be compiled without their gradient. And a
+            # compiler takes a detached view for the tensor itself.
+            differ = len(set(map(needs_grad, metas))) > 1
+            if storage in gaining if needs_grad(first[storage]) else differ:
                 if fills is None:
                     raise Restart(THROUGH_A_VIEW, "fills")
                 self.session.cannot_follow(THROUGH_A_VIEW)

@@ -41,6 +41,9 @@ class _Driver:
         self._symbols = Symbols({value: source.example(value) for value in self._root.inputs})
         self._input_storages = {*map(source.storage, self._root.inputs)} - {None}
         self._leaving = set(private.tree_leaves(self._root.outputs))
+        self._seen_storages = {None, *self._input_storages} | {
+            source.storage(it) for call in self._calls for it in call.results if it in self._leaving
+        }
         self._sizes: dict[sympy.Symbol, fx.Node] = {}
         self._local: dict[Hashable, list[Function]] = {}
         self._parts: dict[int, recording.TimedPart] = {}
@@ -102,12 +105,24 @@ class _Driver:
         sizes = map(self._size, operands.symbols)
         return [*sizes, *offsets, *operands.indices, *given.values(), *floats]
 
+    def _internal(self, call: _core.BodyCall, arguments: list[Any]) -> int:
+        """A bit for each argument whose memory neither enters nor leaves the program."""
+        values, storage = self._emitter.values, self._source.storage
+        own = {id(values[it]) for it in call.operands if storage(it) not in self._seen_storages}
+        return sum(1 << at for at, argument in enumerate(arguments) if id(argument) in own)
+
     def _add_call(self, call: _core.BodyCall) -> None:
         emitter, callee = self._emitter, self._callees[call.body]
         operands = Operands(callee, call, self._moving[call.body])
         function = self._function(callee, operands)
         self._parts[id(function)].runs.append(call.run)
-        made = emitter.call(function.run, *self._arguments(callee, operands), name="refold_call")
+        arguments = self._arguments(callee, operands)
+        made = emitter.call(function.run, *arguments, name="refold_call")
+        if function.backward is not None:
+            internal = self._internal(call, arguments)
+            emitter.call(
+                function.backward.add_hooks, made, internal, *arguments, name="refold_hook"
+            )
         for at, value in enumerate(call.results):
             emitter.values[value] = emitter.item(made, at)
         inner = [call.results[at] for at in function.inner_results]

@@ -334,11 +334,11 @@ class Compiled:
                     if restart.fixes and restart.fixes in fixed:
                         break
                     fixed.add(restart.fixes)
-                except RunsOnceEagerly:
+                except RunsOnceEagerly as set_up:
                     self._set_up_calls += 1
                     if self._set_up_calls <= _MOST_SET_UP_CALLS * max(len(self._favourites), 1):
                         raise
-                    reason = "parameters are made"
+                    reason = str(set_up)
                     break
                 except (CannotFollow, NoEvents):
                     raise

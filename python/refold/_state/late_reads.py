@@ -1,12 +1,14 @@
 """State that a custom backward pass reads. It is compiled with its values at the forward call.
 
-So a change between the two passes is an error. The places are those that can be reached from the
-function by the names and constants in its code.
+So a change between the two passes is an error. The places are those that the function and its
+helpers name, as in `ctx.module.strength` or `SCALES["loss"]`.
 """
 
+import dis
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -49,48 +51,88 @@ def _read(owner: Any, key: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _keys_in(code: CodeType) -> frozenset[Any]:
-    inner = (_keys_in(it) for it in code.co_consts if type(it) is CodeType)
-    return frozenset(code.co_names).union((it for it in code.co_consts if _is_key(it)), *inner)
+def _steps_of(code: CodeType) -> list[tuple[str, Any]]:
+    """Its instructions, with those that are two in one taken apart."""
+    steps: list[tuple[str, Any]] = []
+    for it in dis.get_instructions(code):
+        if len(parts := re.findall("(?:LOAD|STORE)_FAST", it.opname)) > 1:
+            steps += zip(parts, it.argval, strict=True)
+        elif it.opname == "BINARY_OP" and it.argrepr == "[]":
+            steps.append(("BINARY_SUBSCR", None))
+        elif it.opname != "EXTENDED_ARG":
+            steps.append((parts[0] if parts else it.opname, it.argval))
+    return steps
 
 
-def _is_key(value: Any) -> bool:
-    return type(value) in (str, int)
+def places_of(function: Any, args: Sequence[Any]) -> list[Place]:
+    """`args` are its first arguments."""
+    chains = _Chains()
+    chains.follow(function, args)
+    return chains.places
 
 
-def places_of(function: Any, held: Sequence[Any]) -> Iterator[Place]:
-    """`held` is what the function finds in its context."""
-    while isinstance(function, functools.partial):
-        function, held = function.func, [*held, *function.args, *function.keywords.values()]
-    waiting, seen = [(function, list(held))], set[int]()
-    while waiting:
-        function, owners = waiting.pop()
+class _Chains:
+    """Follows names, attributes and items through code, as far as nothing has to be computed."""
+
+    def __init__(self) -> None:
+        self.places: list[Place] = []
+        self._seen: set[tuple[int, ...]] = set()
+
+    def follow(self, function: Any, args: Sequence[Any]) -> None:
+        while isinstance(function, functools.partial):
+            function, args = function.func, [*function.args, *args]
         if type(function) is MethodType:
-            function, owners = function.__func__, [*owners, function.__self__]
+            function, args = function.__func__, [function.__self__, *args]
+        if type(function) not in (FunctionType, staticmethod):
+            return
         function = inspect.unwrap(function)
         code = getattr(function, "__code__", None)
-        if code is None or id(code) in seen or not code_levels.is_users_file(code.co_filename):
-            continue
-        seen.add(id(code))
-        keys, reached = _keys_in(code).union(filter(_is_key, owners)), set[int]()
-        owners = [*owners, *(function.__defaults__ or ()), *(function.__closure__ or ())]
-        owners.append(function.__globals__)
-        while owners:
-            if id(owner := owners.pop()) in reached or issubclass(type(owner), _VALUES):
-                continue
-            reached.add(id(owner))
-            is_class_or_module = issubclass(type(owner), type | ModuleType)
-            if is_class_or_module and not _is_users(owner):
-                continue
-            is_fixed = is_class_or_module or owner is function.__globals__
-            for key in ("a closure's variable",) if type(owner) is CellType else keys:
-                value = _read(owner, key)
-                if type(value) in (FunctionType, MethodType, staticmethod, classmethod):
-                    waiting.append((getattr(value, "__wrapped__", value), [owner] * (not is_fixed)))
-                elif issubclass(type(value), _VALUES):
-                    yield Place(owner, key, function.__qualname__, is_fixed)
-                elif value is not MISSING:
-                    owners.append(value)
+        call = id(function), *map(id, args)
+        if code and call not in self._seen and code_levels.is_users_file(code.co_filename):
+            self._seen.add(call)
+            self._scan(function, args)
+
+    def _scan(self, function: Any, args: Sequence[Any]) -> None:
+        code, stack = function.__code__, list[Any]()
+        names = code.co_varnames[: code.co_argcount]
+        variables = dict(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False))
+        variables |= zip(names, args, strict=False)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+
+        def pop() -> Any:
+            return stack.pop() if stack else MISSING
+
+        for operation, name in _steps_of(code):
+            if operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
+                stack.append(name)
+            elif operation == "LOAD_GLOBAL":
+                stack.append(self._get(function, function.__globals__, name))
+            elif operation == "LOAD_DEREF" and name in cells:
+                stack.append(self._get(function, cells[name], name))
+            elif operation in ("LOAD_FAST", "LOAD_DEREF"):
+                stack.append(variables.get(name, MISSING))
+            elif operation in ("STORE_FAST", "STORE_DEREF"):
+                variables[name] = pop()
+            elif operation in ("LOAD_ATTR", "BINARY_SUBSCR"):
+                key = name if operation == "LOAD_ATTR" else pop()
+                stack.append(self._get(function, pop(), key))
+            else:
+                stack.clear()
+
+    def _get(self, reader: Any, owner: Any, key: Any) -> Any:
+        is_namespace = issubclass(type(owner), type | ModuleType)
+        is_opaque = owner is MISSING or issubclass(type(owner), _VALUES)
+        if is_opaque or type(key) not in (str, int) or (is_namespace and not _is_users(owner)):
+            return MISSING
+        value, is_fixed = _read(owner, key), is_namespace or owner is reader.__globals__
+        if issubclass(type(value), _VALUES):
+            self.places.append(Place(owner, key, reader.__qualname__, is_fixed))
+        elif type(value) is classmethod:
+            self.follow(value.__func__, [owner if is_namespace else type(owner)])
+        else:
+            is_method = type(value) is FunctionType and value is _read(type(owner), key)
+            self.follow(value, [owner] * is_method)
+        return value
 
 
 def _is_users(owner: Any) -> bool:

@@ -201,6 +201,7 @@ NAMES = {
     "push_function_mode": "torch.overrides:_push_mode",
     "pop_function_mode": "torch.overrides:_pop_mode",
     "current_backward_pass": "torch._C:_current_graph_task_id",
+    "running_node": "torch._C:_current_autograd_node",
     "custom_operators": "torch._library.custom_ops:OPDEFS",
     "fill_defaults": "torch._library.utils:fill_defaults",
     "refuse_data_pointer": "torch._C:_set_throw_on_mutable_data_ptr",
@@ -237,7 +238,7 @@ _FOR_KERNELS = frozenset(
 
 # For each owner, the attributes that the functions below read. `()` makes an instance.
 _ATTRIBUTES = {
-    "torch:Tensor": "_backward_hooks _base _is_view _version",
+    "torch:Tensor": "_backward_hooks _post_accumulate_grad_hooks _base _is_view _version",
     "torch:UntypedStorage": "_cdata",
     "torch:ops.aten.neg.default": "_schema",
     "torch.autograd.forward_ad": "_current_level",
@@ -684,6 +685,10 @@ def constant_node(value: int | float) -> Any:
 
 def hooks_of(tensor: Any) -> list[Any]:
     return list((tensor._backward_hooks or {}).values())
+
+
+def has_gradient_hooks(leaf: Any) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 def version(tensor: Any) -> int:

@@ -100,9 +100,13 @@ class Constants:
 
         return read
 
+    def is_borrowed(self, tensor: torch.Tensor) -> bool:
+        """Eager execution gives it the memory of an array, and the program a copy."""
+        facts = self._recorder.facts
+        return any(facts(it)[1] == facts(tensor)[1] for it in self._borrowed)
+
     def require_unchanged(self) -> None:
-        borrowed, self._borrowed = self._borrowed, []
-        if any(self._recorder.facts(tensor)[2] for tensor in borrowed):
+        if any(self._recorder.facts(tensor)[2] for tensor in self._borrowed):
             self._session.cannot_follow("a write to a tensor that has the memory of a NumPy array")
         for tensor, name, source in self._read:
             if self._recorder.facts(tensor)[2]:

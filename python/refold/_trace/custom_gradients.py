@@ -16,7 +16,7 @@ from torch import Tensor
 
 from refold import _core
 from refold._state import late_reads
-from refold._state.layouts import Usage
+from refold._state.layouts import MISSING, Usage
 from refold._torch import private
 from refold._trace import tensors
 from refold._trace.session import CannotFollow
@@ -73,8 +73,9 @@ class CustomGradients:
         # What the backward passes read, which may change before they run.
         self.places: list[late_reads.Place] = []
 
-    def _note_early_run(self, function: Any, *held: Any) -> None:
+    def _note_early_run(self, function: Any, first: Any = MISSING) -> None:
         """It is traced in the middle of the call, and would really run after it."""
+        held = [*vars(first).values()] if first is not MISSING else []
         inner = inspect.unwrap(getattr(function, "__func__", getattr(function, "func", function)))
         cells, code = getattr(inner, "__closure__", None) or (), getattr(inner, "__code__", None)
 
@@ -85,7 +86,7 @@ class CustomGradients:
 
         names = set(code.co_names) if code else set()
         with self._session.watch.paused():
-            self.places += late_reads.places_of(function, held)
+            self.places += late_reads.places_of(function, [first])
         self._early_runs.append((state, state(), names, self._session.effect_count()))
 
     def require_unchanged(self, written_names: set[Any]) -> None:
@@ -191,7 +192,7 @@ class CustomGradients:
             ]
             for at, gradient in zip(trained, given, strict=True):
                 gradients[at] = gradient
-            self._note_early_run(source, *vars(context).values())
+            self._note_early_run(source, context)
             found = function(context, *gradients)
             found = found if isinstance(found, tuple | list) else (found,)
             if len(found) < len(needs):

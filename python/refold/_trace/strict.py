@@ -385,4 +385,4 @@ class StrictSession(Session):
             self.cannot_follow("a function under torch.compiler.disable")
 
     def _meet_lazy_module(self, _frame: FrameType) -> NoReturn:
-        self.fail(RunsOnceEagerly("it makes parameters"))
+        self.fail(RunsOnceEagerly("parameters are made"))

@@ -27,9 +27,11 @@ std::optional<Argument> TorchConstants::argument(nb::handle value) {
     const std::array parts{PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)};
     return context_.constant(context_.intern(Argument::complex(parts)));
   }
-  if (PyObject* const id = PyDict_GetItem(ids_.ptr(), object)) {
+  if (PyObject* const id = PyDict_GetItemWithError(ids_.ptr(), object)) {
     return context_.constant(ConstantId{nb::cast<uint32_t>(nb::handle(id))});
   }
+  // It may have no hash, as a symbolic size has none.
+  PyErr_Clear();
   const std::optional<Argument> named = by_name(value);
   if (named) ids_[value] = static_cast<uint32_t>(context_.intern(*named));
   return named;
