@@ -147,6 +147,16 @@ class Watch:
 
         self.until_return(frame, end)
 
+    def run_library_outside(self, frame: FrameType) -> None:
+        """As `run_outside`, which looks at the whole footprint. That is spared where PyTorch calls
+        it, as it does to log each step of arithmetic on sizes."""
+        caller = frame.f_back
+        if caller is None or code_levels.level_of_code(caller.f_code) is Level.WATCHED:
+            self.run_outside(frame)
+        else:
+            self.watcher.pause()
+            self.until_return(frame, lambda _: self.watcher.resume())
+
     def _on_return(self, frame: FrameType, result: Any) -> None:
         if (awaited := vars(self).get("_awaited")) and awaited[-1][0] is frame:
             awaited.pop()[1](result)

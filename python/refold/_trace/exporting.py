@@ -79,7 +79,7 @@ class ExportSession(Session):
         self.impure: dict[Kind, str] = {}
         self._queries = Queries(self.watch, lambda key: varying.replaced(key, _as_key))
         self.walk.on_opaque = self._meet_opaque
-        self.watch.on_start.update(dict.fromkeys(_RUN_FOR_REAL, self.watch.run_outside))
+        self.watch.on_start.update(dict.fromkeys(_RUN_FOR_REAL, self.watch.run_library_outside))
         self.watch.on_start["concurrent"] = lambda _: self.cannot_follow("work on another thread")
 
     def on_impure(self, kind: Kind, name: str, first: object) -> None:
