@@ -11,6 +11,8 @@ import argparse
 import functools
 import itertools
 import statistics
+import subprocess
+import sys
 import time
 from typing import Any
 
@@ -79,9 +81,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=20, help="how many steps of each are timed")
     options = parser.parse_args()
     model = (options.layers, options.width, options.batch, options.tokens, options.architecture)
-    for kind in options.work:
-        print(f"{kind}, {options.layers} layers of width {options.width}", flush=True)
-        on_each_rank(kind, functools.partial(measure, kind, model, options.methods, options.rounds))
+    if len(options.work) > 1:
+        # A rank that is forked from a process that has compiled may hang.
+        for kind in options.work:
+            subprocess.run([sys.executable, *sys.argv, "--work", kind], check=True)
+        return
+    (kind,) = options.work
+    print(f"{kind}, {options.layers} layers of width {options.width}", flush=True)
+    on_each_rank(kind, functools.partial(measure, kind, model, options.methods, options.rounds))
 
 
 if __name__ == "__main__":
