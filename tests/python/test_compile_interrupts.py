@@ -15,6 +15,14 @@ from refold._state import diversions
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 12), reason="Dynamo traces")
 
 
+@pytest.fixture(autouse=True)
+def _as_on_a_terminal():
+    """A background job ignores the signal."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupt(function, is_due):
     """At the first call or return in the trace that is due. Says where the error came out."""
     outcome = []
