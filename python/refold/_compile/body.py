@@ -179,7 +179,7 @@ class _Compilation:
         results = [emitter.value(value) for value in (*graph.outputs, *written)]
         for at in planned.detached_results:
             results[at] = emitter.call(aten.detach.default, results[at])
-        trained = [at for at, it in self._promises().items() if it.requires_grad]
+        trained = [at for at, it in self._promises.items() if it.requires_grad]
         self._inner_results = inner_results.find(results, trained)
         emitter.graph.output(tuple(results))
         module = emitter.module()
@@ -187,6 +187,7 @@ class _Compilation:
         private.attach_hook_graphs(module)
         return module
 
+    @functools.cached_property
     def _promises(self) -> dict[int, Promise]:
         source, planned, call = self._callee.source, self._callee.planned, self._operands.call
         written = [call.operands[at] for at in planned.written_back]
@@ -204,7 +205,7 @@ class _Compilation:
     def run(self, inner: Callable[..., Any]) -> Function:
         module, planned = self._module(), self._callee.planned
         uncompiled = _code_of(module)
-        trains = any(it.requires_grad for it in self._promises().values())
+        trains = any(it.requires_grad for it in self._promises.values())
         backward = BackwardBoundary(module.graph, self._emitter.storages()) if trains else None
         with private.own_tracing_context(self._stand_ins.mode):
             compiled = inner(module, self._inputs)
@@ -213,7 +214,7 @@ class _Compilation:
             planned.name,
             compiled,
             uncompiled,
-            self._promises(),
+            self._promises,
             self._operands.symbols,
             planned.separate_results,
             bool({*self._callee.written} - {*planned.written_back}),

@@ -35,7 +35,7 @@ class Call:
         # A graph's text does not tell it from another, and flags are compared as text too.
         self.flags["hooks for saved tensors"] = hooks and (hooks, [*map(id, hooks)])
         self.flags[IN_CHECKPOINT] = private.is_in_checkpoint()
-        self.flags[RUNS_AGAIN] = may_run_again()
+        self.flags[RUNS_AGAIN] = self.flags[IN_CHECKPOINT] or private.is_in_custom_pass()
 
     def split(self, arguments: Any) -> tuple[Any, tuple, dict[str, Any]]:
         """The target, the positional arguments and the keywords, of a row like `arguments`."""

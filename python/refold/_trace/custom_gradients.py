@@ -208,8 +208,7 @@ class CustomGradients:
 
     def _require_fresh(self, tensor: Tensor, what: str) -> None:
         """No node or other tensor may be left with what it was."""
-        is_made = type(tensor) is tensors.TracedTensor
-        if not is_made or id(tensor) in self._session.found.originals:
+        if not self._session.found.is_made(tensor):
             self._session.cannot_follow(f"{what} on a tensor from outside the call")
         if self._session.control_flow.depth or not self._recorder.is_fresh(tensor):
             self._session.cannot_follow(f"{what} on a tensor that has been used, or is a view")

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from refold import _core
 from refold._torch import private
-from refold._trace import tensors
 from refold._trace.custom_gradients import negative_zero, trains
 
 if TYPE_CHECKING:
@@ -48,8 +47,7 @@ class Fills:
         """The sum with a float32 zero must have its dtype and its strides."""
         session = self._session
         return (
-            type(tensor) is tensors.TracedTensor
-            and id(tensor) not in session.found.originals
+            session.found.is_made(tensor)
             and not (tensor.requires_grad or session.control_flow.depth or session.batching.levels)
             and (tensor.is_floating_point() if tensor.dim() else tensor.dtype is torch.float32)
             and tensor.is_contiguous()

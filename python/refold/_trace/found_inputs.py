@@ -110,6 +110,10 @@ class FoundInputs:
                 self.first_stand_ins[id(tensor)] = stand_in
                 self.replace(tensor, stand_in)
 
+    def is_made(self, tensor: torch.Tensor) -> bool:
+        """By the call. It is no input, and stands for none."""
+        return type(tensor) is tensors.TracedTensor and id(tensor) not in self.originals
+
     def replace(self, tensor: torch.Tensor, stand_in: torch.Tensor) -> None:
         self.stand_ins[id(tensor)], self.originals[id(stand_in)] = stand_in, tensor
         self._recorder.replace(tensor)

@@ -278,7 +278,7 @@ class StrictSession(Session):
     def _change_view(self, op: Any, args: tuple, kwargs: dict) -> Tensor:
         """For `squeeze_` and its kin. A function is compiled for operands that keep their sizes."""
         tensor, name = args[0], op.overloadpacket.__name__.removesuffix("_")
-        if type(tensor) is not tensors.TracedTensor or id(tensor) in self.found.originals:
+        if not self.found.is_made(tensor):
             self.cannot_follow("a change in place to the sizes or strides of a tensor from outside")
         if self.control_flow.depth:
             self.cannot_follow("a change in place to a tensor's sizes in a branch or a loop")
@@ -289,8 +289,7 @@ class StrictSession(Session):
 
     def _detach_in_place(self, record: Any, op: Any, args: tuple, kwargs: dict) -> Any:
         tensor = args[0]
-        is_made = type(tensor) is tensors.TracedTensor and id(tensor) not in self.found.originals
-        if not is_made and tensor.requires_grad:
+        if not self.found.is_made(tensor) and tensor.requires_grad:
             self.cannot_follow("detach_ of a tensor from outside the call")
         return record(op, args, kwargs)
 
